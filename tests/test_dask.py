@@ -4,7 +4,16 @@ import os
 
 import numpy as np
 import pytest
-from support import BFLOAT16, EMULATOR, STAGED, assert_product, on, random_operands, random_values
+from support import (
+    BFLOAT16,
+    CPU,
+    EMULATOR,
+    STAGED,
+    assert_product,
+    on,
+    random_operands,
+    random_values,
+)
 
 import matmill
 
@@ -56,9 +65,10 @@ def test_shapes(shapes):
     assert_product(product(a, b), a, b)
 
 
-def test_halves_are_summed_in_float32():
+@on(CPU, STAGED)
+def test_halves_are_summed_in_float32(target):
     a = np.repeat(np.float16([60_000, 1, -60_000]), [8, 3, 8])
-    assert product(a, np.ones_like(a)) == 3
+    assert product(a, np.ones_like(a), device=target.device) == 3
 
 
 @pytest.mark.parametrize(("dtype", "m"), [("int8", 127), ("int64", 2**63 - 25), ("bool", 2)])
@@ -69,10 +79,12 @@ def test_a_modulus(dtype, m):
     assert (result == (a.astype(object) @ b.astype(object)) % m).all()
 
 
+@on(CPU, STAGED)
 @pytest.mark.parametrize(("large", "factor"), [(2**60, 1), (2**62 + 12345, -(2**40) - 77)])
-def test_a_large_partial_sum_is_no_overflow(large, factor):
+def test_a_large_partial_sum_is_no_overflow(target, large, factor):
     a = np.repeat(np.int64([large, 5, -large]), [40, 1, 40])
-    assert product(a, np.full_like(a, factor), overflow="raise", alpha=3) == 15 * factor
+    b = np.full_like(a, factor)
+    assert product(a, b, overflow="raise", alpha=3, device=target.device) == 15 * factor
 
 
 def test_the_top_of_uint64_fits():
@@ -80,12 +92,13 @@ def test_the_top_of_uint64_fits():
     assert product(a, np.ones_like(a), overflow="raise") == 2**64 - 1
 
 
+@on(CPU, STAGED)
 @pytest.mark.parametrize(("dtype", "value"), [("int8", 4), ("int64", 2**30)])
-def test_overflow_names_the_element_in_the_whole(dtype, value):
+def test_overflow_names_the_element_in_the_whole(target, dtype, value):
     a, b = np.ones((6, 8), dtype), np.ones((8, 5), dtype)
     a[5], b[:, 4] = value, value
     with pytest.raises(OverflowError, match=rf"element \[5, 4\] is {8 * value**2}, .* {dtype};"):
-        product(a, b, overflow="raise")
+        product(a, b, overflow="raise", device=target.device)
 
 
 def test_nothing_is_computed_until_asked_and_numpy_mixes_in():
@@ -110,7 +123,8 @@ def test_mistakes_are_refused_at_once():
         matmill.matmul(x[x[0] > 0], x)
 
 
-def test_two_worker_processes_and_one_that_dies(tmp_path):
+@on(CPU, STAGED)
+def test_two_worker_processes_and_one_that_dies(target, tmp_path):
     distributed = pytest.importorskip("distributed")
     a, b = random_operands(30, 50, 20, "int8")
     x, y = da.from_array(a, ((7, 23), (1, 30, 19))), da.from_array(b, ((26, 24), (15, 5)))
@@ -135,9 +149,9 @@ def test_two_worker_processes_and_one_that_dies(tmp_path):
         distributed.Client(cluster),
     ):
         with pytest.raises(OverflowError, match="does not fit int8"):
-            matmill.matmul(x, y, overflow="raise", device="cpu").compute()
+            matmill.matmul(x, y, overflow="raise", device=target.device).compute()
         fragile = x.map_blocks(die_once, meta=x._meta)
-        assert_product(matmill.matmul(fragile, y, device="cpu").compute(), a, b)
+        assert_product(matmill.matmul(fragile, y, device=target.device).compute(), a, b)
     assert died.exists()
 
 

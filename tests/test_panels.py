@@ -130,19 +130,21 @@ def test_a_modulus(target):
     assert (scaled == (-5 * true + 9 * old.astype(object)) % m).all()
 
 
-def test_a_large_partial_sum_is_no_overflow():
+@on(CPU, STAGED)
+def test_a_large_partial_sum_is_no_overflow(target):
     a = np.repeat(np.int64([2**62, 5, -(2**62)]), [9000, 1, 9000])
-    assert matmill.matmul(a, np.full_like(a, 2**40), overflow="raise", **SMALL) == 5 * 2**40
+    assert target.multiply(a, np.full_like(a, 2**40), overflow="raise", **SMALL) == 5 * 2**40
 
 
+@on(CPU, STAGED)
 @pytest.mark.parametrize("is_vector", [False, True])
-def test_overflow_names_the_element_in_the_whole_and_leaves_out_alone(is_vector):
+def test_overflow_names_the_element_in_the_whole_and_leaves_out_alone(target, is_vector):
     a, b = np.ones((3, 901, 4), "int16"), np.ones((4, 50), "int16")
     a[2, 850], b[:, 41] = 100, 100
     b, where = (b[:, 41], "2, 850") if is_vector else (b, "2, 850, 41")
     out = np.full((a @ b).shape, 7, "int16")
     with pytest.raises(OverflowError, match=rf"element \[{where}\] is 40007,.* int32 would"):
-        matmill.matmul(a, b, out, beta=1, overflow="raise", **SMALL)
+        target.call(matmill.matmul, a, b, out, beta=1, overflow="raise", **SMALL)
     assert (out == 7).all()
 
 
