@@ -55,6 +55,22 @@ def test_both_operands_may_be_one_pipe(command, monkeypatch):
     assert err == "standard input: skipped line 1, a title or header\n"
 
 
+def test_a_pipe_cannot_be_both_an_operand_and_the_product(command):
+    status, _, err = command("verify", "-", "b.csv", "-")
+    assert (status, "save one to a file" in err) == (2, True)
+
+
+@pytest.mark.parametrize(("stream", "name"), [("stdin", "input: it"), ("stdout", "output")])
+def test_a_closed_stream_is_named(command, stream, name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["matmill", "multiply", "-", "b.csv"])
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    with monkeypatch.context() as closed:
+        closed.setattr(sys, stream, None)
+        with pytest.raises(SystemExit, match="2"):
+            cli.main()
+    assert f"standard {name} is closed" in capsys.readouterr().err
+
+
 def test_rows_and_columns_are_skipped_in_each_file_apart(command):
     Path("a.csv").write_text("9,9\n1,2\n")
     Path("b.csv").write_text("9,100\n9,50\n")

@@ -95,6 +95,9 @@ def _in_flags(message: str) -> str:
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):  # End quietly when a reader such as `head` has had enough.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if sys.stdout is None:
+        note("matmill: standard output is closed: send it to a file, or to /dev/null")
+        sys.exit(BAD_INPUT)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has µ and ×.
     sys.exit(run(sys.argv[1:]))

@@ -19,6 +19,7 @@ from matmill.cli.inputs import (
 )
 from matmill.cli.output import WRONG_PRODUCT
 from matmill.dtypes import is_integer, result_dtype
+from matmill.files.source import PIPE
 from matmill.problem import result_shape
 
 
@@ -40,6 +41,8 @@ def verify(
     skip_columns: SkipColumns = None,
 ) -> None:
     """Check that C is A @ B, and say what is wrong if it is not."""
+    if str(c) == PIPE and c in (a, b):
+        raise ValueError("standard input cannot hold both an operand and C: save one to a file")
     requested = named_dtype(dtype)
     margins = margins_of(3, skip_rows, skip_columns)
     x, y = load_operands((a, b), requested, decimal, margins[:2], modulus)

@@ -43,6 +43,8 @@ class Source:
 
 
 def read(path: str) -> Source:
+    if path == PIPE and sys.stdin is None:
+        raise ValueError("it is closed: pipe a matrix in, or name a file")
     source = Source(_drain(sys.stdin.buffer)) if path == PIPE else _read_file(path)
     return Source(_expand(source.content)) if source.content[:2] == b"\x1f\x8b" else source
 
