@@ -109,6 +109,17 @@ def test_tensors_that_cannot_be_multiplied(torch, device):
         matmill.matmul(plain.to("meta"), plain)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_list_is_not_taken_for_an_earlier_one_of_the_same_shapes(torch, tensors):
+    z, w = tensors("complex64")
+    for second in (w, w.clone(), w.T, w.conj(), w.to(torch.complex128), z, w[:5], w):
+        results = matmill.matmul_each([z, second], z)
+        assert_product(to_numpy(results[1]), to_numpy(second), to_numpy(z))
+    nested = torch.nested.nested_tensor([w.real[0], w.real[1]])
+    with pytest.raises(TypeError, match="dense arrays"):
+        matmill.matmul_each([z, nested], z)
+
+
 def test_options_of_numpys_types_pass_through_autograd(torch):
     x = torch.ones(2, 2, requires_grad=True)
     options = {"memory_limit": np.float64(1e9), "precision": np.str_("highest"), "alpha": 2**70}

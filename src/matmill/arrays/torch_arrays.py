@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from matmill.arrays.base import Library, out_of_memory, sparse_error
+from matmill.arrays.torch_layouts import SEEN, layouts
 from matmill.dtypes import BFLOAT16, DEVICE_DTYPES, DType
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of, dense_strides
 
@@ -56,32 +57,30 @@ def check_has_memory(array: Any) -> None:
 
 class TorchLibrary(Library):
     def signature(self, array: Any) -> Hashable | None:
-        if not array.is_cuda or array.requires_grad or array.is_conj() or array.is_neg():
-            return None
         try:
-            # A wrapper with a null pointer must not find the job of a tensor with memory.
-            misalignment = (array.data_ptr() or 0.5) % VECTOR_BYTES
             if forward_ad._current_level >= 0 and needs_gradient(array):
                 return None
-            return array.shape, array.stride(), array.dtype, array.get_device(), misalignment
+            # A wrapper with a null pointer must not find the job of a tensor with memory.
+            misalignment = (array.data_ptr() or 0.5) % VECTOR_BYTES
+            for recognises, names in SEEN.get(array.shape, ()):  # `layouts`, without calling it.
+                if recognises(array):
+                    return names[0], misalignment
+            is_candidate = array.is_cuda and not array.requires_grad
+            return (new[0], misalignment) if is_candidate and (new := layouts([array])) else None
         except RuntimeError:  # It has no strided memory: it is sparse, or torch.func's wrapper.
             return None
 
     def signatures(self, arrays: Sequence[Any]) -> Iterable[Hashable] | None:
-        # One question at a time, of every tensor, keeps the loops out of Python.
-        def ask(name: str) -> Iterator[Any]:
-            question = getattr(torch.Tensor, name)
-            return map(question if callable(question) else attrgetter(name), arrays)
-
-        unusual = (any(ask(name)) for name in ("requires_grad", "is_conj", "is_neg", "is_nested"))
-        if forward_ad._current_level >= 0 or not all(ask("is_cuda")) or any(unusual):
+        if forward_ad._current_level >= 0:
             return None
         try:
-            misalignments = [(pointer or 0.5) % VECTOR_BYTES for pointer in ask("data_ptr")]
+            misalignments = [
+                (pointer or 0.5) % VECTOR_BYTES for pointer in map(self.pointer, arrays)
+            ]
+            names = layouts(arrays) if arrays else []
         except RuntimeError:
             return None
-        answers = map(ask, ("shape", "stride", "dtype", "get_device"))
-        return zip(*answers, misalignments, strict=True)
+        return None if names is None else zip(names, misalignments, strict=True)
 
     def plain(self, array: Any) -> Any:
         if array.layout != torch.strided or array.is_nested:
@@ -132,8 +131,8 @@ class TorchLibrary(Library):
         return allocate
 
     def carve(self, block: Any, specs: Sequence[ArraySpec], starts: Sequence[int]) -> list[Any]:
-        layouts = map(attrgetter("shape"), specs), map(attrgetter("element_strides"), specs)
-        return list(map(_part_of, repeat(block), *layouts, starts))
+        shapes, strides = (map(attrgetter(name), specs) for name in ("shape", "element_strides"))
+        return list(map(_part_of, repeat(block), shapes, strides, starts))
 
     def on_stream(self, stream: int, gpu: int) -> Any:
         if stream == 0:
