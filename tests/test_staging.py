@@ -27,7 +27,7 @@ from matmill.devices import cuda
 from matmill.devices.cpu import Cpu
 from matmill.devices.cuda import link
 from matmill.devices.emulator import open_emulator
-from matmill.execute import placement, progress, staging
+from matmill.execute import challenge, placement, progress, staging
 from matmill.execute.views import ViewLibrary
 
 pytestmark = pytest.mark.emulator
@@ -229,3 +229,39 @@ def test_a_gpu_with_no_memory_pools_is_not_chosen(gpu, worthwhile):
     gpu.free_bytes = refuse
     assert_product(matmill.matmul(*worthwhile), *worthwhile)
     assert not gpu.copied
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "tried", "kept"),
+    [(0.01, 0.001, False, "first"), (0.05, 0.03, True, "second"), (0.05, 0.07, True, "first")],
+    ids=["as-estimated", "beaten", "slow-but-better"],
+)
+def test_a_clock_decides_between_close_devices(first, second, tried, kept, monkeypatch):
+    clock, used = [0.0], []
+    monkeypatch.setattr(challenge, "perf_counter", lambda: clock[0])
+
+    def job(name, seconds):
+        def run(*_):
+            clock[0] += seconds if name in used else 9  # The first call compiles.
+            used.append(name)
+
+        return types.SimpleNamespace(run=run, device_name=name, request=None, choice=None, parts=1)
+
+    both = challenge.Challenged(job("first", first), job("second", second), rival_seconds=0.02)
+    for _ in range(40):
+        both.run(None, None, None, None)
+    assert used[:6] == ["first"] * 6
+    assert ("second" in used) == tried
+    assert {*used[20:], both.device_name} == {kept}
+
+
+def test_a_plan_keeps_its_device_when_a_clock_chooses_the_other(gpu, worthwhile, monkeypatch):
+    monkeypatch.setattr(placement, "_CLOSE", float("inf"))
+    monkeypatch.setattr(placement, "_trip_seconds", lambda tiling: 0)
+    monkeypatch.setattr(challenge, "_LOW_ESTIMATE", 0)
+    plan = matmill.plan(*worthwhile)
+    first = plan.device
+    for _ in range(6):
+        matmill.matmul(*worthwhile)
+    assert plan.device == first != matmill.plan(*worthwhile).device
+    assert_product(plan(), *worthwhile)

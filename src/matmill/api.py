@@ -117,7 +117,7 @@ def plan(
     **options: Unpack[MatmulOptions],
 ) -> Plan:
     """What `matmul` would do with the same arguments. Print it to see why; call it to run it."""
-    job = execute.plan(a, b, _single(out), *_parse(out, options))
+    job = execute.plan(a, b, _single(out), *_parse(out, options)).current
     return Plan(job, (a, b, out), {**options, "device": job.device_name})
 
 

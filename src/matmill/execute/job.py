@@ -67,6 +67,11 @@ class Job(ABC):
     def seconds(self) -> float:
         return self.choice.seconds * self.parts
 
+    @property
+    def current(self) -> Job:
+        """The job that would run now, which stays on its device."""
+        return self
+
     @abstractmethod
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         """Returns `out`, or a new array where that is None."""

@@ -8,6 +8,7 @@ from matmill.devices.cuda import is_started
 from matmill.devices.cuda.link import download_seconds, upload_seconds
 from matmill.dtypes import is_device_dtype
 from matmill.errors import DeviceError
+from matmill.execute.challenge import Challenged
 from matmill.execute.job import Job, Request, Scalars
 from matmill.execute.on_cpu import CpuJob
 from matmill.execute.panels import within_limit
@@ -16,6 +17,7 @@ from matmill.execute.tiling import A, B, Tiling
 
 _ROUND_TRIP_SECONDS = 2e-4  # The host's share of the smallest product on a GPU.
 _START_SECONDS = 2.0  # Loading CUDA, making a context, and a first kernel.
+_CLOSE = 3  # Estimates within this factor of each other may be in the wrong order.
 
 _seconds_forgone = 0.0  # What the GPU would have saved so far, had it been started.
 
@@ -25,10 +27,12 @@ def faster_of_cpu_and_gpu(request: Request) -> Job:
     on_cpu = within_limit(request, CpuJob)
     if on_cpu.seconds <= _ROUND_TRIP_SECONDS:
         return on_cpu
-    saving = on_cpu.seconds - _trip_seconds(Tiling.whole(request))
+    trip = _trip_seconds(Tiling.whole(request))
     dtypes = (request.a.dtype, request.b.dtype, request.out.dtype, request.dtype)
-    if saving <= 0 or not all(map(is_device_dtype, dtypes)):
+    longest_trip = on_cpu.seconds * (_CLOSE if is_started() else 1)
+    if trip >= longest_trip or not all(map(is_device_dtype, dtypes)):
         return on_cpu
+    saving = on_cpu.seconds - trip
     return _faster(on_cpu) if _is_repaid(saving) else _UntilRepaid(on_cpu, saving)
 
 
@@ -50,7 +54,11 @@ def _faster(on_cpu: Job) -> Job:
         on_gpu = staged_job(on_cpu.request, 0, fallback=on_cpu)
     except (DeviceError, MemoryError):
         return on_cpu
-    return on_gpu if _trip_seconds(on_gpu.tiling) + on_gpu.seconds < on_cpu.seconds else on_cpu
+    estimates = {on_cpu: on_cpu.seconds, on_gpu: _trip_seconds(on_gpu.tiling) + on_gpu.seconds}
+    favourite, rival = sorted(estimates, key=estimates.__getitem__)
+    if estimates[rival] >= _CLOSE * estimates[favourite]:
+        return favourite
+    return Challenged(favourite, rival, estimates[rival])
 
 
 class _UntilRepaid(Job):
