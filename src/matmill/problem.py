@@ -13,7 +13,16 @@ from matmill.dtypes import FLOAT32, HALVES, WIDE, Casting, DType, accumulator, r
 Shape: TypeAlias = tuple[int, ...]
 
 VECTOR_BYTES = 16  # The widest load that a GPU thread has; finer alignment changes no plan.
+SECTOR_BYTES = 32  # The least that a GPU reads or writes.
 _SIGNATURE = "(n?,k),(k,m?)->(n?,m?)"
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, multiple: int) -> int:
+    return ceil_div(x, multiple) * multiple
 
 
 def alignment_of(*byte_counts: int) -> int:
@@ -107,6 +116,12 @@ class Matrices:
     def is_row_major(self) -> bool:
         """Whether walking along a row is the shorter step through memory."""
         return not self.row_stride or 0 < abs(self.col_stride) <= abs(self.row_stride)
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether each element of a matrix lies in a sector of its own."""
+        steps = [abs(step) for step in (self.row_stride, self.col_stride) if step]
+        return min(steps, default=0) * self.dtype.itemsize >= SECTOR_BYTES
 
     def vector_width(self, most: int) -> int:
         """Elements in one aligned access along a row: `most`, if that fits a vector, or else 1."""

@@ -44,7 +44,8 @@ def info() -> None:
 def _gpus() -> Iterator[tuple[str, str]]:
     try:
         cuda.require_packages()
-        from matmill.devices.cuda.device import driver_version, gpu_count
+        from matmill.devices.cuda.device import gpu_count
+        from matmill.devices.cuda.status import driver_version
 
         count = gpu_count()
         yield "driver", f"CUDA {driver_version()}"

@@ -15,9 +15,9 @@ from matmill.execute.job import Scalars
 from matmill.execute.loops import run_each
 from matmill.execute.pairs import Kind, Pairs, indices_by
 from matmill.planner import choose_for_list
+from matmill.problem import round_up
 from matmill.strategies.base import ClassicStrategy, Loop, Program
 from matmill.strategies.classic.addresses import table_launches
-from matmill.strategies.cuda.launches import round_up
 
 
 @dataclass(frozen=True)

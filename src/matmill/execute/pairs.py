@@ -17,10 +17,9 @@ from matmill.dtypes import is_device_dtype
 from matmill.execute.job import Request
 from matmill.execute.jobs import Options, check_hashable, make_request
 from matmill.execute.operands import check_writable, devices_differ
-from matmill.problem import VECTOR_BYTES, ArraySpec, Problem
+from matmill.problem import VECTOR_BYTES, ArraySpec, Problem, round_up
 from matmill.strategies.base import ClassicStrategy
 from matmill.strategies.cuda.grouped import entry_fields
-from matmill.strategies.cuda.launches import round_up
 
 Key = TypeVar("Key", bound=Hashable)
 

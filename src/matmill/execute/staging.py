@@ -20,8 +20,7 @@ from matmill.execute.on_kernels import KernelJob
 from matmill.execute.panels import Bench, PanelJob
 from matmill.execute.tiling import OUT, SIDES, Tiling
 from matmill.execute.views import VIEWS, ViewLibrary
-from matmill.problem import ArraySpec, Shape, dense_strides
-from matmill.strategies.cuda.launches import round_up
+from matmill.problem import ArraySpec, Shape, dense_strides, round_up
 
 if TYPE_CHECKING:
     from matmill.devices.cuda.device import CudaDevice

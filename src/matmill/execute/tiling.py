@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from matmill.dtypes import DType
 from matmill.execute.job import Request
 from matmill.execute.sums import operand_dtype, sum_dtype
-from matmill.problem import ArraySpec, Shape, alignment_of
+from matmill.problem import ArraySpec, Shape, alignment_of, ceil_div, round_up
 
 Index: TypeAlias = tuple[slice, ...]
 
@@ -54,7 +54,7 @@ class Tiling:
     @functools.cached_property
     def cuts(self) -> Shape:
         pairs = zip(self.sizes, self.steps, strict=True)
-        return tuple(max(1, -(-size // step)) for size, step in pairs)
+        return tuple(max(1, ceil_div(size, step)) for size, step in pairs)
 
     @property
     def count(self) -> int:
@@ -104,7 +104,7 @@ class Tiling:
 
     def sliced(self, count: int) -> Tiling:
         """In about `count` panels, by cutting one more axis of the result if any is long enough."""
-        parts, rows = -(-count // self.count), len(self.steps) - 3
+        parts, rows = ceil_div(count, self.count), len(self.steps) - 3
         options = [
             self._divided(axis, min(parts, most))
             for axis, step in enumerate(self.steps[:-1])
@@ -113,8 +113,8 @@ class Tiling:
         return min(options, key=lambda tiling: tiling._cost(0) / tiling.count, default=self)
 
     def _divided(self, axis: int, parts: int) -> Tiling:
-        step = -(-self.steps[axis] // parts)
-        step += -step % _ROUND if step > 4 * _ROUND else 0
+        step = ceil_div(self.steps[axis], parts)
+        step = round_up(step, _ROUND) if step > 4 * _ROUND else step
         return replace(self, steps=(*self.steps[:axis], step, *self.steps[axis + 1 :]))
 
     def _cost(self, summing_cost: float) -> float:

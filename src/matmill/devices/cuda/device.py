@@ -18,7 +18,7 @@ from matmill.devices.cuda.cublas import Cublas
 from matmill.devices.cuda.launcher import Launcher
 from matmill.devices.cuda.lifetimes import keep_until_done
 from matmill.devices.cuda.pool import pool_keeping, spare
-from matmill.devices.cuda.status import check
+from matmill.devices.cuda.status import check, driver_version
 from matmill.devices.program import Gemm, Gpu, Kernel, Launch, Runner
 from matmill.errors import DeviceError
 
@@ -37,12 +37,6 @@ def gpu_count() -> int:
         ) from None
     check(status, "starting")
     return int(check(driver.cuDeviceGetCount(), "counting GPUs"))
-
-
-def driver_version() -> str:
-    """The newest CUDA that the driver supports."""
-    version = check(driver.cuDriverGetVersion(), "asking its version")
-    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def gpu_holding(pointer: int) -> int:

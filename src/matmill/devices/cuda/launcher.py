@@ -10,10 +10,10 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from matmill.devices.cuda.status import check
+from matmill.devices.cuda.status import check, driver_version
 from matmill.devices.program import BUFFERS, CALL, Gpu, Launch, TensorMap
 
-_EARLY_STARTS_IN_GRAPHS = 12030  # The driver version from which they can be captured.
+_EARLY_STARTS_IN_GRAPHS = 12.3  # The driver version from which they can be captured.
 _TENSOR_MAP_BYTES = 128
 _pointer = ctypes.c_void_p.from_param
 
@@ -25,11 +25,6 @@ def _launch_function() -> Any:
     function = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
     function.argtypes = None  # type: ignore[assignment]  # They are converted once, beforehand.
     return function
-
-
-@functools.cache
-def _driver_version() -> int:
-    return int(check(driver.cuDriverGetVersion(), "asking its version"))
 
 
 class Launcher:
@@ -46,7 +41,7 @@ class Launcher:
         ]
         self._current = current
         self._starts_early = (
-            gpu.capability >= (9, 0) and _driver_version() >= _EARLY_STARTS_IN_GRAPHS
+            gpu.capability >= (9, 0) and float(driver_version()) >= _EARLY_STARTS_IN_GRAPHS
         )
         self._launch = _launch_function()
         # Allocators hand out the same few addresses again and again.

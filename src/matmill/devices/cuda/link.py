@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matmill.devices.cpu import share_out, this_cpu
-from matmill.problem import VECTOR_BYTES
+from matmill.problem import VECTOR_BYTES, ceil_div
 
 if TYPE_CHECKING:
     from matmill.devices.cuda.device import CudaDevice
@@ -94,7 +94,7 @@ class Link:
         if not (size := sum(array.nbytes for array, _ in pairs)):
             return
         threads = _threads(size)
-        most = min(_BUFFER_BYTES, max(VECTOR_BYTES, -(-size // threads)))
+        most = min(_BUFFER_BYTES, max(VECTOR_BYTES, ceil_div(size, threads)))
         pieces = [piece for pair in pairs if pair[0].size for piece in _pieces(*pair, most)]
 
         def work(start: int, stop: int) -> None:

@@ -28,3 +28,9 @@ def check(result: tuple[Any, ...], doing: str) -> Any:
     text = (driver.cuGetErrorString(status)[1] or b"unknown error").decode()
     remedy = f": {_REMEDIES[status]}" if status in _REMEDIES else ""
     raise DeviceError(f"CUDA failed while {doing} ({status.name}, {text}){remedy}")
+
+
+def driver_version() -> str:
+    """The newest CUDA that the driver supports."""
+    version = check(driver.cuDriverGetVersion(), "asking its version")
+    return f"{version // 1000}.{version % 1000 // 10}"

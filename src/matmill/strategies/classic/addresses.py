@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matmill.devices.program import Kernel, Launch
-from matmill.strategies.cuda.launches import ceil_div
+from matmill.problem import ceil_div
 
 _CAPACITY = 3072  # Within CUDA's 32,764 bytes of parameters.
 _THREADS = 256

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from matmill.devices.program import Gpu
-from matmill.problem import Problem
+from matmill.problem import Problem, ceil_div
 from matmill.strategies.base import Program
 from matmill.strategies.classic.grids import Dim, Grid, GridStrategy, Work
-from matmill.strategies.cuda.launches import ceil_div, check_setting
+from matmill.strategies.cuda.launches import check_setting
 
 _MOST_IN_REGISTERS = 4  # A side: in a block of 1,024, a thread has only 64 registers.
 

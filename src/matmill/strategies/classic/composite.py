@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from matmill.devices.program import Gpu
 from matmill.errors import format_bytes
-from matmill.problem import Matrices, Problem
+from matmill.problem import Matrices, Problem, ceil_div, round_up
 from matmill.strategies.base import ClassicStrategy, Program, UnsuitableError
 from matmill.strategies.classic.grids import Grid, Work, check_word
 from matmill.strategies.classic.per_element import dot_seconds
-from matmill.strategies.cuda.launches import LAUNCH_SECONDS, ceil_div, round_up
+from matmill.strategies.cuda.launches import LAUNCH_SECONDS
 
 _GATHER, _MULTIPLY = range(2)  # As in composite.cu.
 _THREADS = 256

@@ -6,11 +6,10 @@ import math
 from dataclasses import dataclass, replace
 
 from matmill.devices.program import Gpu
-from matmill.problem import Problem
+from matmill.problem import Problem, ceil_div
 from matmill.strategies.base import ClassicStrategy, Program, UnsuitableError
 from matmill.strategies.classic.grids import Dim, Grid, Work, check_dim
 from matmill.strategies.classic.tiled import TILE, Tiled
-from matmill.strategies.cuda.launches import ceil_div
 
 _MATRICES_PER_PARENT = 1024  # Half of the 2,048 launches that a device may have pending.
 _PARENT_SECONDS = 20e-6

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from matmill.devices.program import Constant, Gpu, Launch
-from matmill.problem import Problem
+from matmill.problem import Problem, ceil_div, round_up
 from matmill.strategies.base import ClassicStrategy, UnsuitableError
-from matmill.strategies.cuda.launches import LAUNCH_SECONDS, Split, ceil_div, round_up
+from matmill.strategies.cuda.launches import LAUNCH_SECONDS, Split
 
 Dim: TypeAlias = int | tuple[int] | tuple[int, int] | None
 Pair: TypeAlias = tuple[int, int]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from matmill import strategies
 from matmill.devices.program import Gpu
-from matmill.problem import Problem
+from matmill.problem import Problem, round_up
 from matmill.strategies.base import (
     ClassicStrategy,
     KernelStrategy,
@@ -17,7 +17,6 @@ from matmill.strategies.base import (
     UnsuitableError,
 )
 from matmill.strategies.classic.single import oriented_like, single
-from matmill.strategies.cuda.launches import round_up
 
 _LAUNCH_SECONDS, _GEMM_SECONDS = 7e-6, 14e-6  # The host's time, with new addresses in each call.
 _EVENT_SECONDS = 8e-6

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from matmill.devices.program import Gpu
 from matmill.dtypes import accumulator
-from matmill.problem import Problem
+from matmill.problem import Problem, ceil_div
 from matmill.strategies.base import Program
 from matmill.strategies.classic.grids import Dim, Grid, GridStrategy, Work
-from matmill.strategies.cuda.launches import ceil_div
 
 TILE = 16
 

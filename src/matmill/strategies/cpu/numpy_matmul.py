@@ -49,9 +49,9 @@ class NumPy(ModularStrategy):
 
     def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:
         is_plain = a.ndim == 2 and a.dtype == b.dtype == out.dtype == dtype
-        if (is_plain and a.flags.forc and b.flags.forc and out.flags.c_contiguous) or (
-            a.shape[-1] <= _SHORT_SUM and a.size + b.size <= _SMALL_ELEMENTS
-        ):  # Looking closer would take longer than many such products do.
+        is_dense = is_plain and a.flags.forc and b.flags.forc and out.flags.c_contiguous
+        # Looking closer would take longer than many such products do.
+        if is_dense or (a.shape[-1] <= _SHORT_SUM and a.size + b.size <= _SMALL_ELEMENTS):
             np.matmul(a, b, out=out, dtype=dtype, casting="unsafe")
             return
         problem = problem_of(a, b, dtype, out)
@@ -84,11 +84,8 @@ def _folded_if_repaid(problem: Problem) -> Problem:
     # BLAS gains nothing from lengthening a side that is long, and may lose its unpacked kernels.
     shares_a = problem.a.distinct < problem.b.distinct
     side, other = (problem.n, problem.m) if shares_a else (problem.m, problem.n)
-    if (
-        side == 1 and other <= _FEW_LINES and problem.k > _LONG_SIDE
-    ):  # Nor from packing long vectors.
-        return problem
-    return folded(problem) if side < _LONG_SIDE else problem
+    packs_long_vectors = side == 1 and other <= _FEW_LINES and problem.k > _LONG_SIDE
+    return problem if side >= _LONG_SIDE or packs_long_vectors else folded(problem)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from matmill.dtypes import DType
-from matmill.problem import Problem, Shape
+from matmill.problem import Problem, Shape, ceil_div
 from matmill.strategies.cpu.layouts import Array, folded, problem_of, views
 from matmill.strategies.cpu.scratch import Scratch
 
@@ -55,7 +55,9 @@ class Panels:
 
     @functools.cached_property
     def _cuts(self) -> Shape:
-        return tuple(-(-size // step) for size, step in zip(self.sizes, self.steps, strict=True))
+        return tuple(
+            ceil_div(size, step) for size, step in zip(self.sizes, self.steps, strict=True)
+        )
 
     @functools.cached_property
     def _axes(self) -> tuple[Shape, ...]:
@@ -70,7 +72,7 @@ class Panels:
     def halved(self) -> Panels:
         """Cut along the axis where that repeats the least copying."""
         options = (
-            Panels(self.problem, (*self.steps[:axis], -(-step // 2), *self.steps[axis + 1 :]))
+            Panels(self.problem, (*self.steps[:axis], ceil_div(step, 2), *self.steps[axis + 1 :]))
             for axis, step in enumerate(self.steps)
             if step > 1
         )

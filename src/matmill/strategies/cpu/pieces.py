@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from matmill.dtypes import DType
-from matmill.problem import Shape
+from matmill.problem import Shape, ceil_div
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.layouts import Array
 from matmill.strategies.cpu.panels import Pairs
@@ -57,7 +57,7 @@ def best_split(
         for width in range(widest, widest // 3, -1):
             shifts = range(0, large_bits, width)
             products = sum(
-                -(-min(small_bits, reach - shift) // (room - min(width, large_bits - shift)))
+                ceil_div(min(small_bits, reach - shift), room - min(width, large_bits - shift))
                 for shift in shifts
             )
             # Cutting a digit takes about five passes, and adding up a product three.

@@ -8,7 +8,7 @@ import numpy as np
 
 from matmill.devices.cpu import Cpu
 from matmill.dtypes import FLOAT32, HALVES, is_integer
-from matmill.problem import Matrices, Problem, dense_strides
+from matmill.problem import Matrices, Problem, ceil_div, dense_strides
 from matmill.strategies.base import UnsuitableError
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.compiled import CompiledStrategy, Work, kernel_for
@@ -76,7 +76,7 @@ def _work(problem: Problem, by_dots: bool) -> Work:
 
 
 def _tiles(problem: Problem, by_dots: bool) -> tuple[int, int]:
-    return -(-problem.m // TILE_ROWS), -(-problem.n // tile_columns(problem.m, by_dots))
+    return ceil_div(problem.m, TILE_ROWS), ceil_div(problem.n, tile_columns(problem.m, by_dots))
 
 
 def _sliced(problem: Problem, slices: int, depth: int) -> Problem:
