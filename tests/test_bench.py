@@ -271,6 +271,17 @@ def test_random_lists_the_worst_first(bench, monkeypatch, tmp_path):
     assert speedups == sorted(speedups)
 
 
+def test_strided_rows_count_the_sectors_that_they_touch():
+    rows = {w.name: w for w in sweeps.strided_batches(on_gpu=True)}
+    names = ("4x4-unaligned", "4x4-stepped", "4x4-alternate", "2x2-alternate")
+    assert [rows[f"float32-{name}"].bytes_moved / (96 << 20) for name in names] == [3, 5, 3, 5]
+
+
+def test_strided_rows_run(bench):
+    status, rows, _ = bench("--strided", "float64-23x23-*")
+    assert (status, [row["check"] for row in rows]) == (0, ["ok"] * 5)
+
+
 def test_sizes_hold_the_data_constant():
     batches = sweeps.square_batches(on_gpu=True)
     assert {2, 33, 512} <= {row.a_shape[-1] for row in batches}

@@ -12,13 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from matmill.bench.orders import in_order
 from matmill.bench.workloads import Workload
 from matmill.dtypes import BFLOAT16, DEVICE_DTYPES, DType
-
-
-def in_order(stored: Any, order: str) -> Any:
-    """An operand, from the contiguous array that stores it."""
-    return stored.swapaxes(-1, -2) if order == "F" else stored
 
 
 class Peer(ABC):

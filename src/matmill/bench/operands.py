@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from matmill.bench.libraries import Holder, in_order
-from matmill.bench.workloads import Shape, Workload
+from matmill.bench.libraries import Holder
+from matmill.bench.orders import in_order, stored_shape
+from matmill.bench.workloads import Workload
 from matmill.dtypes import DType
+from matmill.problem import Shape
 
 _TOP_PERCENT = 2.3263  # One normal value in a hundred is larger.
 
@@ -23,8 +25,8 @@ class Operands:
         self.seed = zlib.crc32(workload.name.encode())
         holder.seed(self.seed)
         self.stored = (
-            self._random(_stored_shape(workload.a_shape, workload.a_order)),
-            self._random(_stored_shape(workload.b_shape, workload.b_order)),
+            self._random(stored_shape(workload.a_shape, workload.a_order)),
+            self._random(stored_shape(workload.b_shape, workload.b_order)),
         )
         self.a = in_order(self.stored[0], workload.a_order)
         self.b = in_order(self.stored[1], workload.b_order)
@@ -54,7 +56,3 @@ def full_range(holder: Holder, count: int, dtype: DType) -> Any:
         words = holder.integers(-(2**31), 2**31, math.ceil(size / 4), np.dtype(np.int32))
         return holder.view(holder.view(words, np.dtype(np.uint8))[:size], dtype)
     return holder.normal(count, dtype)
-
-
-def _stored_shape(shape: Shape, order: str) -> Shape:
-    return (*shape[:-2], shape[-1], shape[-2]) if order == "F" else shape

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import product
 from random import Random
 
+from matmill.bench.orders import STRIDED
 from matmill.bench.workloads import Workload, format_shape
 from matmill.dtypes import DEVICE_DTYPES
 
 _SIDES = (2, 3, 4, 5, 7, 8, 12, 16, 17, 23, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 383, 512)
 _SIZE_TYPES = ("int32", "float16", "float32", "float64")
+_STRIDED_SIDES = (2, 3, 4, 8, 16, 23, 32)
+_STRIDED_TYPES = ("int8", "float16", "float32", "float64")
 # Every type, and the common ones more often.
 _RANDOM_TYPES = (*DEVICE_DTYPES, *_SIZE_TYPES, "bfloat16", "float32", "int8", "int64")
 
@@ -24,6 +28,18 @@ def square_batches(on_gpu: bool) -> list[Workload]:
         for side in _SIDES:
             shape = (round(total_bytes / (3 * side * side * dtype.itemsize)), side, side)
             workloads.append(Workload(name, f"{name}-{side}x{side}", dtype, dtype, shape, shape))
+    return workloads
+
+
+def strided_batches(on_gpu: bool) -> list[Workload]:
+    """Tiny matrices that do not lie densely. On a GPU, each may take twice its floor."""
+    operand_bytes, most = (96 << 20, 2) if on_gpu else (2 << 20, None)
+    workloads = []
+    for name, side, order in product(_STRIDED_TYPES, _STRIDED_SIDES, STRIDED):
+        dtype = DEVICE_DTYPES[name]
+        shape = (operand_bytes // (side * side * dtype.itemsize), side, side)
+        row = Workload(name, f"{name}-{side}x{side}-{order}", dtype, dtype, shape, shape)
+        workloads.append(replace(row, a_order=order, b_order=order, max_over_floor=most))
     return workloads
 
 

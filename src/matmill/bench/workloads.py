@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from matmill.bench.orders import touched_bytes
 from matmill.dtypes import DEVICE_DTYPES, DType
-
-Shape = tuple[int, ...]
+from matmill.problem import Shape
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Workload:
     a_shape: Shape
     b_shape: Shape
     values: str = "full"  # Or "small": signed integers within ±100.
-    a_order: str = "C"  # Or "F": each matrix is column-major.
+    a_order: str = "C"  # See orders.py.
     b_order: str = "C"
     min_speedup: float | None = None
     max_over_floor: float | None = None
@@ -51,8 +51,9 @@ class Workload:
     @property
     def bytes_moved(self) -> int:
         """Both operands and the result, once."""
-        operands = math.prod(self.a_shape) + math.prod(self.b_shape)
-        return operands * self.dtype.itemsize + math.prod(self.out_shape) * self.out_dtype.itemsize
+        operands = (self.a_shape, self.a_order), (self.b_shape, self.b_order)
+        read = sum(touched_bytes(*operand, self.dtype.itemsize) for operand in operands)
+        return read + math.prod(self.out_shape) * self.out_dtype.itemsize
 
 
 def format_shape(shape: Shape) -> str:

@@ -24,6 +24,9 @@ def bench(
     sizes: Annotated[
         bool, Option("--sizes", help="Run batches of square matrices, of side 2 to 512.")
     ] = False,
+    strided: Annotated[
+        bool, Option("--strided", help="Run strided and unaligned batches of tiny matrices.")
+    ] = False,
     device: Annotated[
         str | None, Option(help="cpu, cuda or cuda:N; by default a GPU, if one is usable.")
     ] = None,
@@ -51,6 +54,8 @@ def bench(
 
     if random and (sizes or from_csv):
         raise ValueError("--random goes with neither --sizes nor --from-csv")
+    if strided and (random or sizes or from_csv):
+        raise ValueError("--strided goes with none of --random, --sizes and --from-csv")
     if seed is not None and not random:
         raise ValueError("--seed needs --random")
     if plot and not (sizes or from_csv):
@@ -71,13 +76,15 @@ def bench(
         known, pace = sweeps.random_cases(random, seed or 0, on_gpu), timing.QUICK
     elif sizes:
         known, pace = sweeps.square_batches(on_gpu), timing.QUICK
+    elif strided:
+        known, pace = sweeps.strided_batches(on_gpu), timing.QUICK
     else:
         known, pace = workloads.table(on_gpu), timing.THOROUGH
         if forced is None:  # These rows are about the planner's own choices.
             known += scenarios.scenarios(on_gpu)
     chosen = workloads.select(known, rows or [])
     # JAX compiles for each shape, which would be most of a sweep's time.
-    machine = open_machine(gpu, library, _names(peers), with_jax=not (random or sizes))
+    machine = open_machine(gpu, library, _names(peers), with_jax=pace is timing.THOROUGH)
     results = run_all(chosen, machine, pace, forced, csv_path, only_behind=bool(random))
     if plot:
         draw([result.record(machine.peers) | machine.record() for result in results], plot)

@@ -6,8 +6,9 @@ from typing import Any
 
 from matmill.bench.scenarios import each, exact, files, host
 from matmill.bench.trial import Scenario
-from matmill.bench.workloads import Shape, Workload
+from matmill.bench.workloads import Workload
 from matmill.dtypes import DEVICE_DTYPES
+from matmill.problem import Shape
 
 _CHOICE_SIDES = (4, 64, 256, 1024, 2048, 8192)
 

@@ -14,8 +14,9 @@ import matmill
 from matmill.bench.libraries import Holder, Peer
 from matmill.bench.machine import Machine
 from matmill.bench.trial import Call, Trial
-from matmill.bench.workloads import Shape, Workload
+from matmill.bench.workloads import Workload
 from matmill.dtypes import DType
+from matmill.problem import Shape
 from matmill.verification.reference import PROMISED_EPS, Reference, spread
 
 _SHORTEST_SIDE = 8
