@@ -39,6 +39,30 @@ INLINE T& dynamic_shared() {
 
 INLINE uint32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// In one instruction, where the compiler would hold or rebuild a 64-bit product for each count.
+template <class T>
+INLINE T* offset_by(T* global, int bytes, int count) {
+  uint64 address = __cvta_generic_to_global(global);
+  if (count) asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(bytes), "r"(count));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// One or two bytes; zero, unless `wanted`. A branch would keep the compiler from sharing the
+// arithmetic of several such addresses.
+template <class T>
+INLINE uint32 load_narrow_if(const T* global, bool wanted) {
+  uint32 bits = 0;
+#define LOAD(type)                                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" \
+               : "+r"(bits)                                                              \
+               : "l"(__cvta_generic_to_global(global)), "r"(uint32(wanted))              \
+               : "memory")
+  if constexpr (sizeof(T) == 1) LOAD("u8");
+  else LOAD("u16");
+#undef LOAD
+  return bits;
+}
+
 INLINE float float_from_half(uint16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -68,11 +92,17 @@ INLINE uint16 bfloat_from(float value) {
 }
 
 // Starts a copy of BYTES (4, 8 or 16) to shared memory. Those past `valid` arrive as zeros.
-template <int BYTES>
+// With NEIGHBOURS, the 128 bytes round a whole copy of 4 or 8 come to the L2 cache, for other
+// blocks.
+template <int BYTES, bool NEIGHBOURS = false>
 INLINE void copy_async(void* shared, const void* global, int valid = BYTES) {
 #if __CUDA_ARCH__ >= 800
   const uint32 to = shared_address(shared);
-  if constexpr (BYTES == 4) {
+  if constexpr (NEIGHBOURS && BYTES < 16) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(to), "l"(global),
+                 "n"(BYTES)
+                 : "memory");
+  } else if constexpr (BYTES == 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(global), "r"(valid)
                  : "memory");
   } else if (valid < BYTES) {
@@ -122,6 +152,18 @@ INLINE void load_matrices(uint32 (&words)[4], const void* row) {
                : "memory");
 }
 
+// sum + the dot product of two words' bytes, wrapping.
+template <bool X_SIGNED, bool Y_SIGNED>
+INLINE uint32 dot_bytes(uint32 x, uint32 y, uint32 sum) {
+#define DOT(types) asm("dp4a." types " %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y))
+  if constexpr (X_SIGNED && Y_SIGNED) DOT("s32.s32");
+  else if constexpr (X_SIGNED) DOT("s32.u32");
+  else if constexpr (Y_SIGNED) DOT("u32.s32");
+  else DOT("u32.u32");
+#undef DOT
+  return sum;
+}
+
 // A warp's 16×8 sums += (16×32 bytes) @ (32×8 bytes), wrapping.
 template <bool A_SIGNED, bool B_SIGNED>
 INLINE void mma_bytes(uint32* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) {
@@ -135,4 +177,40 @@ INLINE void mma_bytes(uint32* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) 
   else if constexpr (B_SIGNED) MMA("u8.s8");
   else MMA("u8.u8");
 #undef MMA
+}
+
+// A warp's 16×8 sums += (16×16 halves) @ (16×8 halves). It truncates as it adds.
+template <bool BFLOAT>
+INLINE void mma_halves(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+#define MMA(types)                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (BFLOAT) MMA("bf16.bf16");
+  else MMA("f16.f16");
+#undef MMA
+}
+
+// A warp's 16×8 sums += (16×8 doubles) @ (8×8 doubles).
+INLINE void mma_doubles(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+  UNROLL
+  for (int i = 0; i < 4; ++i)
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1])
+        : "d"(a[i]), "d"(b[i / 2]));
+#endif
+}
+
+// Both rounded to bfloat16, in one word.
+INLINE uint32 bfloat_pair(float low, float high) {
+  uint32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
 }

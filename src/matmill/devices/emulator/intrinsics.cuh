@@ -13,6 +13,17 @@
 inline void __syncthreads() { emulator::wait_at(emulator::block_barrier, emulator::block_size); }
 inline void __syncwarp() { emulator::wait_at(emulator::warp_barriers[emulator::running / 32], 32); }
 
+inline int __syncthreads_or(int mine) {
+  static int any;
+  any |= mine != 0;
+  __syncthreads();
+  const int result = any;
+  __syncthreads();
+  any = 0;
+  __syncthreads();
+  return result;
+}
+
 // Shows `mine` to the warp, and returns all 32 lanes' values. Two buffers take turns, so that a
 // lane may offer its next value while others still read this one.
 template <class T>
@@ -33,8 +44,17 @@ inline float __uint_as_float(uint32 bits) { return __builtin_bit_cast(float, bit
 inline uint32 __float_as_uint(float value) { return __builtin_bit_cast(uint32, value); }
 inline int __clzll(uint64 bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline uint32 __umulhi(uint32 x, uint32 y) { return uint64(x) * y >> 32; }
-inline uint32 __dp4a(uint32 x, uint32 y, uint32 sum) {
-  for (int bit = 0; bit < 32; bit += 8) sum += uint8(x >> bit) * uint8(y >> bit);
+inline uint32 __byte_perm(uint32 low, uint32 high, uint32 picks) {
+  uint32 word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= uint32(uint8((uint64(high) << 32 | low) >> 8 * (picks >> 4 * i & 7))) << 8 * i;
+  return word;
+}
+template <bool X_SIGNED, bool Y_SIGNED>
+uint32 dot_bytes(uint32 x, uint32 y, uint32 sum) {
+  for (int bit = 0; bit < 32; bit += 8)
+    sum += (X_SIGNED ? int8(x >> bit) : uint8(x >> bit)) *
+           (Y_SIGNED ? int8(y >> bit) : uint8(y >> bit));
   return sum;
 }
 inline int64 llrint(double value) { return __builtin_llrint(value); }
@@ -74,6 +94,18 @@ T& dynamic_shared() {
   return *reinterpret_cast<T*>(emulator::dynamic_bytes);
 }
 
+template <class T>
+T* offset_by(T* global, int bytes, int count) {
+  return reinterpret_cast<T*>(reinterpret_cast<int64>(global) + int64(bytes) * count);
+}
+
+template <class T>
+uint32 load_narrow_if(const T* global, bool wanted) {
+  uint32 bits = 0;
+  if (wanted) expect_aligned(global, sizeof(T)), memcpy(&bits, global, sizeof(T));
+  return bits;
+}
+
 inline float float_from_half(uint16 bits) {
   const uint32 magnitude = (bits & 0x7fff) << 13;
   const bool special = (bits & 0x7c00) == 0x7c00;
@@ -103,7 +135,7 @@ struct PendingCopies {
 };
 static PendingCopies pending_copies[emulator::MOST_THREADS];
 
-template <int BYTES>
+template <int BYTES, bool NEIGHBOURS = false>
 void copy_async(void* shared, const void* global, int valid = BYTES) {
   expect_aligned(shared, BYTES), expect_aligned(global, BYTES);
   PendingCopies& mine = pending_copies[emulator::running];
@@ -136,22 +168,51 @@ inline void load_matrices(uint32 (&words)[4], const void* row) {
   for (int i = 0; i < 4; ++i) words[i] = rows[8 * i + lane / 4].words[lane % 4];
 }
 
-// The fragments are laid out as the PTX manual gives them for mma.m16n8k32.
-template <bool A_SIGNED, bool B_SIGNED>
-void mma_bytes(uint32* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+// Calls each(sum's index, word of a, word of b) for this lane's share of a warp's 16×8 product, 8
+// words deep. The PTX manual gives this layout for mma.m16n8k32, m16n8k16 and m16n8k8 alike.
+template <class Word, class Each>
+void for_each_pair(const Word (&a)[4], Word b0, Word b1, Each each) {
   struct Fragments {
-    uint32 a[4], b[2];
+    Word a[4], b[2];
   };
   const Fragments* lanes = share_with_warp(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   const int lane = emulator::running % 32;
   for (int i = 0; i < 4; ++i) {
     const int row = lane / 4, lower = i / 2, col = lane % 4 * 2 + i % 2;
-    for (int word = 0; word < 8; ++word) {
-      const uint32 x = lanes[4 * row + word % 4].a[lower + word / 4 * 2];
-      const uint32 y = lanes[4 * col + word % 4].b[word / 4];
-      for (int bit = 0; bit < 32; bit += 8)
-        sums[i] += (A_SIGNED ? int8(x >> bit) : uint8(x >> bit)) *
-                   (B_SIGNED ? int8(y >> bit) : uint8(y >> bit));
-    }
+    for (int word = 0; word < 8; ++word)
+      each(i, lanes[4 * row + word % 4].a[lower + word / 4 * 2],
+           lanes[4 * col + word % 4].b[word / 4]);
   }
+}
+
+template <bool A_SIGNED, bool B_SIGNED>
+void mma_bytes(uint32* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+  for_each_pair(a, b0, b1, [&](int i, uint32 x, uint32 y) {
+    sums[i] = dot_bytes<A_SIGNED, B_SIGNED>(x, y, sums[i]);
+  });
+}
+
+// It truncates, as tensor cores do, though only once.
+template <bool BFLOAT>
+void mma_halves(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+  const auto value = [](uint16 bits) -> double {
+    return BFLOAT ? __uint_as_float(uint32(bits) << 16) : float_from_half(bits);
+  };
+  double totals[4] = {sums[0], sums[1], sums[2], sums[3]};
+  for_each_pair(a, b[0], b[1], [&](int i, uint32 x, uint32 y) {
+    totals[i] += value(x) * value(y) + value(x >> 16) * value(y >> 16);
+  });
+  for (int i = 0; i < 4; ++i) {
+    sums[i] = totals[i];
+    if (__builtin_isfinite(sums[i]) && __builtin_fabs(sums[i]) > __builtin_fabs(totals[i]))
+      sums[i] = __builtin_nextafterf(sums[i], 0);
+  }
+}
+
+inline void mma_doubles(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+  for_each_pair(a, b[0], b[1], [&](int i, double x, double y) { sums[i] = fma(x, y, sums[i]); });
+}
+
+inline uint32 bfloat_pair(float low, float high) {
+  return bfloat_from(low) | uint32(bfloat_from(high)) << 16;
 }

@@ -9,8 +9,8 @@ enum Order { DENSE, BY_MATRIX, BY_ELEMENT, SHARED };  // See tiny_staging.py.
 
 // A group of one array in shared memory. Each matrix is LINES lines of LENGTH elements, as in
 // memory; the pitches add padding against bank conflicts.
-template <class T, int LINES, int LENGTH, int ORDER, int WIDTH, int LINE_PITCH, int MATRIX_PITCH,
-          int ROOM>
+template <class T, int LINES, int LENGTH, int ORDER, int WIDTH, bool LOOSE, int LINE_PITCH,
+          int MATRIX_PITCH, int ROOM>
 struct alignas(16) Group {
   static constexpr int SIZE = LINES * LENGTH, MATRICES = ORDER == SHARED ? 1 : GROUP;
   static constexpr bool TABULATED = CROSSES_AXES && ORDER != DENSE && ORDER != SHARED;
@@ -24,48 +24,107 @@ struct alignas(16) Group {
       offsets[i] = p.offset(strides.batch, first + i) - p.offset(strides.batch, first);
   }
 
-  // Calls move(in shared memory, offset from the group's first matrix, valid elements) for each
-  // vector.
-  template <class Move>
-  INLINE void for_each_vector(const Strides& strides, bool by_rows, int count, Move move) {
-    const int64 line_stride = by_rows ? strides.row : strides.col;
-    const int64 step = by_rows ? strides.col : strides.row;
-    UNROLL
-    for (int round = 0; round < ceil_div(MATRICES * SIZE, THREADS * WIDTH); ++round) {
-      const uint32 flat = (round * THREADS + threadIdx.x) * WIDTH;
-      const uint32 index = ORDER == BY_ELEMENT ? flat % GROUP : flat / SIZE;
-      const uint32 within = ORDER == BY_ELEMENT ? flat / GROUP : flat % SIZE;
-      const uint32 line = within / LENGTH, along = within % LENGTH;
-      if (flat >= MATRICES * SIZE || index >= count) continue;
-      const bool padded = ORDER == BY_ELEMENT || MATRIX_PITCH != SIZE;
-      T* here = elements + (padded ? index * MATRIX_PITCH + line * LINE_PITCH + along : flat);
-      if constexpr (ORDER == DENSE) {
-        move(here, flat, SIZE % WIDTH ? smaller<int>(WIDTH, count * SIZE - flat) : WIDTH);
-      } else {
-        const int64 start = TABULATED ? offsets[index] : index * strides.batch[BATCH_RANK - 1];
-        move(here, start + line * line_stride + along * step, WIDTH);
-      }
+  // Where they are not DENSE, a thread keeps its place along the two axes that are nearest in
+  // memory while it makes LAPS steps along the third, so that a step costs only an addition.
+  static constexpr int NEAR = ceil_div(ORDER == BY_ELEMENT ? GROUP : LENGTH, WIDTH);
+  static constexpr int PLACES = NEAR * (ORDER == BY_ELEMENT ? LENGTH : LINES);
+  static constexpr int FAR = ORDER == BY_ELEMENT ? LINES : MATRICES;
+  static constexpr int ABREAST = larger(1, smaller(THREADS / PLACES, FAR));
+  static constexpr int LAPS = ceil_div(FAR, ABREAST);
+  static constexpr int ROUNDS =
+      ORDER == DENSE ? ceil_div(GROUP * SIZE, WIDTH* THREADS) : ceil_div(PLACES, THREADS) * LAPS;
+
+  struct Move {
+    T *here, *there;
+    int valid;      // Elements.
+    bool has_room;  // Cheaper to know than `valid`: whether `here` is this thread's to write.
+  };
+
+  // The vector that this thread moves in one of the ROUNDS. `group` is its first matrix in memory.
+  INLINE Move move(int round, const T* group, const Strides& strides, bool by_rows, int count) {
+    T* there = const_cast<T*>(group);
+    if constexpr (ORDER == DENSE) {
+      const uint32 flat = (round * THREADS + threadIdx.x) * WIDTH, within = flat % SIZE;
+      const int padded =
+          flat / SIZE * MATRIX_PITCH + within / LENGTH * LINE_PITCH + within % LENGTH;
+      const int left = count * SIZE - int(flat);
+      const int valid = SIZE % WIDTH ? smaller(WIDTH, left) : WIDTH;
+      return {elements + (MATRIX_PITCH == SIZE ? flat : padded), there + flat, left > 0 ? valid : 0,
+              left > 0};
+    } else {
+      constexpr bool BY_LINES = ORDER == BY_ELEMENT;
+      const uint32 place = round / LAPS * THREADS + threadIdx.x;
+      const int near = place % NEAR * WIDTH, middle = place % PLACES / NEAR, lead = place / PLACES;
+      const int index = BY_LINES ? near : lead, line = BY_LINES ? lead : middle;
+      const int along = BY_LINES ? middle : near, lap = round % LAPS * ABREAST;
+      const int end = ORDER == BY_MATRIX ? count : index < count ? FAR : 0;
+      const bool exists = lap < (lead < ABREAST ? end - lead : 0);
+      const int64 line_stride = by_rows ? strides.row : strides.col;
+      const int64 apart = TABULATED ? 0 : strides.batch[BATCH_RANK - 1];
+      there += index * apart + line * line_stride + along * (by_rows ? strides.col : strides.row);
+      if (TABULATED && exists) there += offsets[index + (BY_LINES ? 0 : lap)];
+      T* here = elements + (index * MATRIX_PITCH + line * LINE_PITCH + along);
+      return {here + lap * (BY_LINES ? LINE_PITCH : MATRIX_PITCH),
+              offset_by(there, int(BY_LINES ? line_stride : apart) * int(sizeof(T)), lap),
+              exists * WIDTH, lead < smaller(ABREAST, FAR - lap)};
     }
   }
 
   INLINE void fetch(const T* from, const Strides& strides, bool by_rows, int count) {
-    for_each_vector(strides, by_rows, count, [&](T* here, int64 offset, int valid) {
-      // Asynchronous copies are slow when their runs are broken by padding.
-      if constexpr (WIDTH * sizeof(T) >= 4 && (MATRIX_PITCH == SIZE || WIDTH * sizeof(T) < 16))
-        copy_async<WIDTH * sizeof(T)>(here, from + offset, valid * sizeof(T));
-      else store(here, load_some<WIDTH>(from + offset, valid));
-    });
+    constexpr int BYTES = WIDTH * sizeof(T);
+    constexpr bool SCATTERED = ORDER == BY_ELEMENT && WIDTH > 1;  // One element for each matrix.
+    // Asynchronous copies are slow when their runs are broken by padding.
+    if constexpr (BYTES >= 4 && !LOOSE && !SCATTERED && (MATRIX_PITCH == SIZE || BYTES < 16)) {
+      UNROLL
+      for (int round = 0; round < ROUNDS; ++round)
+        if (const Move m = move(round, from, strides, by_rows, count); m.valid)
+          copy_async<BYTES, ORDER == BY_ELEMENT>(m.here, m.there, m.valid * sizeof(T));
+    } else {  // Many loads must be in flight before the first is waited for.
+      using Moved = Vector<T, WIDTH>;
+      constexpr int IN_FLIGHT = BYTES < 4 ? 32 : SCATTERED ? 16 : 4;
+      UNROLL
+      for (int first = 0; first < ROUNDS; first += IN_FLIGHT) {
+        Either<(BYTES < 4), uint32, Moved> held[IN_FLIGHT];
+        UNROLL
+        for (int i = 0; i < smaller(IN_FLIGHT, ROUNDS - first); ++i) {
+          const Move m = move(first + i, from, strides, by_rows, count);
+          const auto* source = reinterpret_cast<const Moved*>(m.there);
+          if constexpr (BYTES < 4) held[i] = load_narrow_if(source, m.valid == WIDTH);
+          else if constexpr (LOOSE) held[i] = load_loose<WIDTH>(m.there, m.valid == WIDTH);
+          else held[i] = m.valid == WIDTH ? load<WIDTH>(m.there) : Moved{};
+        }
+        UNROLL
+        for (int i = 0; i < smaller(IN_FLIGHT, ROUNDS - first); ++i) {
+          const Move m = move(first + i, from, strides, by_rows, count);
+          Moved moved;
+          if constexpr (BYTES < 4) moved.words[0] = held[i];
+          else moved = held[i];
+          if (m.valid % WIDTH) moved = load_some<WIDTH, true>(m.there, m.valid);
+          if (!SCATTERED && m.has_room) store(m.here, moved);
+          UNROLL
+          for (int j = 0; SCATTERED && j < WIDTH; ++j)
+            if (m.has_room) m.here[j * MATRIX_PITCH] = moved[j];
+        }
+      }
+    }
+  }
+
+  INLINE void send(T* to, const Strides& strides, int count) {
+    UNROLL
+    for (int round = 0; round < ROUNDS; ++round)
+      if (const Move m = move(round, to, strides, true, count); m.valid)
+        store_some(m.there, load<WIDTH>(m.here), m.valid);
   }
 };
 
 struct Shared {
-  Group<A, A_ALONG_K ? M : K, A_ALONG_K ? K : M, A_ORDER, A_COPY, A_LINE_PITCH, A_MATRIX_PITCH,
-        A_ROOM>
+  Group<A, A_ALONG_K ? M : K, A_ALONG_K ? K : M, A_ORDER, A_COPY, A_LOOSE, A_LINE_PITCH,
+        A_MATRIX_PITCH, A_ROOM>
       a;
-  Group<B, B_ALONG_K ? N : K, B_ALONG_K ? K : N, B_ORDER, B_COPY, B_LINE_PITCH, B_MATRIX_PITCH,
-        B_ROOM>
+  Group<B, B_ALONG_K ? N : K, B_ALONG_K ? K : N, B_ORDER, B_COPY, B_LOOSE, B_LINE_PITCH,
+        B_MATRIX_PITCH, B_ROOM>
       b;
-  Group<Out, M, N, OUT_ORDER, OUT_COPY, OUT_LINE_PITCH, OUT_MATRIX_PITCH, OUT_ROOM> out;
+  Group<Out, M, N, OUT_ORDER, OUT_COPY, OUT_LOOSE, OUT_LINE_PITCH, OUT_MATRIX_PITCH, OUT_ROOM> out;
 };
 
 using Rows = Runs<A, PATCH_M, DEPTH, A_ALONG_K, A_WIDTH>;
@@ -83,14 +142,38 @@ INLINE Mine read_lines(const T* matrix, int lane, int lanes, int k) {
   return mine;
 }
 
+// Bytes are multiplied four at a time, where K allows.
+template <class Total>
+INLINE void multiply_lines(Total (&sums)[PATCH_M][PATCH_N], const Rows& x, const Cols& y) {
+  if constexpr (BY_FOURS) {
+    const auto four = [](const auto& lines, int line, int k) {
+      Vector<decltype(lines.at(0, 0)), 4> bytes = {};
+      UNROLL
+      for (int i = 0; i < 4; ++i) bytes.set(i, lines.at(line, k + i));
+      return bytes.words[0];
+    };
+    UNROLL
+    for (int k = 0; k < DEPTH; k += 4) {
+      UNROLL
+      for (int i = 0; i < PATCH_M * PATCH_N; ++i) {
+        Total& sum = sums[i / PATCH_N][i % PATCH_N];
+        sum = dot_bytes<is_signed<A>, is_signed<B>>(four(x, i / PATCH_N, k),
+                                                    four(y, i % PATCH_N, k), sum);
+      }
+    }
+  } else {
+    multiply_runs<DEPTH>(sums, x, y);
+  }
+}
+
 INLINE void multiply_patch(const Call& call, const A* a, const B* b, Out* out, int down,
                            int across) {
   asm volatile("" ::: "memory");  // Or a whole shared operand would be hoisted into registers.
   Sum sums[PATCH_M][PATCH_N] = {};
   UNROLL
   for (int k = 0; k < K; k += DEPTH)
-    multiply_runs<DEPTH>(sums, read_lines<Rows, A_ALONG_K, A_LINE_PITCH>(a, down, DOWN, k),
-                         read_lines<Cols, B_ALONG_K, B_LINE_PITCH>(b, across, ACROSS, k));
+    multiply_lines(sums, read_lines<Rows, A_ALONG_K, A_LINE_PITCH>(a, down, DOWN, k),
+                   read_lines<Cols, B_ALONG_K, B_LINE_PITCH>(b, across, ACROSS, k));
 
   constexpr int WIDTH = smaller<int>(Cols::RUN, 16 / sizeof(Out));
   UNROLL
@@ -141,7 +224,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   }
   __syncthreads();
 
-  out.for_each_vector(p.out, true, count, [&](const Out* here, int64 offset, int valid) {
-    store_some(results + offset, load<OUT_COPY>(here), valid);
-  });
+  out.send(results, p.out, count);
 }

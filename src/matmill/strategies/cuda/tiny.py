@@ -9,16 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from matmill.devices.program import Constant, Gpu, Launch
-from matmill.problem import Matrices, Problem, merge_batch_axes
+from matmill.problem import Matrices, Problem, ceil_div, merge_batch_axes, round_up
 from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
-from matmill.strategies.cuda.launches import (
-    LAUNCH_SECONDS,
-    MOST_BLOCKS,
-    Split,
-    ceil_div,
-    round_up,
-    simplified,
-)
+from matmill.strategies.cuda.launches import LAUNCH_SECONDS, MOST_BLOCKS, Split, simplified
 from matmill.strategies.cuda.rates import multiplies_per_clock, overlapped
 from matmill.strategies.cuda.tiny_staging import LONGEST_PATCH, Order, Staging
 
@@ -62,6 +55,12 @@ class _Layout:
     @property
     def depth(self) -> int:
         return math.gcd(self.p.k, 8)
+
+    @functools.cached_property
+    def by_fours(self) -> bool:
+        p = self.p
+        are_bytes = all(x.dtype.name in ("int8", "uint8") for x in (p.a, p.b))
+        return are_bytes and p.dtype.kind in "iu" and p.sum_dtype.itemsize == 4 and p.k % 4 == 0
 
     @property
     def along_k(self) -> tuple[bool, bool]:
@@ -113,12 +112,14 @@ class _Layout:
                 (t[0], t[side + 1], 0) if along else (t[0], 0, t[side + 1] * width) for t in lanes
             ]
             passes += staging.passes(places, width) * lines * p.k / width
-            conversions += lines * p.k * (staging.x.dtype.itemsize < 4) / 2
+            is_ready = staging.x.dtype.itemsize >= 4 or (self.by_fours and along)
+            conversions += 0 if is_ready else lines * p.k / 2
         run = 1 if self.along_k[1] else self.widths[1]
         stored = [(matrix, row, col * run) for matrix, row, col in lanes]
         width = self.stagings[2].read_width(run)
         passes += self.stagings[2].passes(stored, width) * self.rows * self.cols / width
         arithmetic = 32 * self.rows * self.cols * p.k / multiplies_per_clock(p.sum_dtype, self.gpu)
+        arithmetic /= 4 if self.by_fours else 1
         warps = ceil_div(self.group * self.patches, 32)
         copies = self.group * sum(x.copy_clocks() for x in self.stagings)
         sharing, issuing = warps * passes + copies, warps * (arithmetic + conversions + 10)
@@ -140,7 +141,7 @@ class _Layout:
             if x.order != Order.DENSE
         )
         clocks = ceil_div(self.blocks, self.gpu.multiprocessors) * (
-            0.82 * self.clocks + scattered / 2
+            0.82 * self.clocks + 0.11 * scattered
         )
         moved = max(self.p.stored_bytes, self.p.count * self.bytes_each)
         return LAUNCH_SECONDS / 3 + overlapped(clocks / self.gpu.clock, moved / self.gpu.bandwidth)
@@ -149,7 +150,7 @@ class _Layout:
         p = self.p
         constants: dict[str, Constant] = {"M": p.m, "N": p.n, "K": p.k, "DEPTH": self.depth}
         constants |= {"PATCH_M": self.rows, "PATCH_N": self.cols, "GROUP": self.group}
-        constants["CROSSES_AXES"] = self.stagings[0].crosses_axes
+        constants |= {"CROSSES_AXES": self.stagings[0].crosses_axes, "BY_FOURS": self.by_fours}
         constants["BLOCKS_PER_SM"] = min(16, 640 // self.threads)
         for name, along, width in zip("AB", self.along_k, self.widths, strict=True):
             constants |= {f"{name}_ALONG_K": along, f"{name}_WIDTH": width}
@@ -164,6 +165,8 @@ class _Layout:
 def _layouts(p: Problem, gpu: Gpu) -> Iterator[_Layout]:
     crosses_axes = len(p.batch) > 1 and p.batch[-1] < _SHORTEST_WALKED_AXIS
     arrays = p.a if p.a.is_row_major else p.a.T, p.b.T if p.b.T.is_row_major else p.b, p.out
+    if any(Staging(x, crosses_axes, False, False).lap_bytes >= 2**31 for x in arrays):
+        raise UnsuitableError("it counts some strides in 32 bits")
     most_sums = _SUM_REGISTERS * 4 // p.sum_dtype.itemsize
     # A longer side that makes no fewer patches only wastes sums, unless it allows wider reads.
     rows, cols = (
@@ -175,7 +178,7 @@ def _layouts(p: Problem, gpu: Gpu) -> Iterator[_Layout]:
         for side in (p.m, p.n)
     )
     for padded in (False, True):
-        a, b, out = (Staging(x, crosses_axes, padded) for x in arrays)
+        a, b, out = (Staging(x, crosses_axes, padded, i < 2) for i, x in enumerate(arrays))
         for patch in ((i, j) for i in rows for j in cols if i * j <= most_sums):
             layout = _Layout(p, gpu, (a, b, out), *patch)
             if patch == (1, 1) or layout.patches * _BYTES_PER_THREAD >= layout.bytes_each:

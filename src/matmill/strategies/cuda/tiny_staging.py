@@ -9,8 +9,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from matmill.devices.program import Constant
-from matmill.problem import VECTOR_BYTES, Matrices, alignment_of, dense_strides
-from matmill.strategies.cuda.launches import round_up
+from matmill.problem import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Matrices,
+    alignment_of,
+    dense_strides,
+    round_up,
+)
 
 LONGEST_PATCH = 8
 
@@ -29,6 +35,7 @@ class Staging:
     x: Matrices  # With its contiguous axis last.
     crosses_axes: bool  # Whether a group may run on from the last batch axis into the others.
     padded: bool
+    is_operand: bool
 
     @functools.cached_property
     def order(self) -> Order:
@@ -44,15 +51,36 @@ class Staging:
         return Order.BY_ELEMENT if 0 < innermost < abs(x.col_stride) else Order.BY_MATRIX
 
     @functools.cached_property
+    def is_loose(self) -> bool:
+        """Whether it is loaded as the words that hold it, since it is not aligned even to those."""
+        is_dense = self.is_operand and self.order == Order.DENSE
+        return is_dense and self._bytes(self._aligned_width) < 4
+
+    @functools.cached_property
     def copy_width(self) -> int:
+        return VECTOR_BYTES // self.x.dtype.itemsize if self.is_loose else self._aligned_width
+
+    @functools.cached_property
+    def _aligned_width(self) -> int:
         x = self.x
         if self.order == Order.DENSE:
             steps = () if self.crosses_axes else x.batch_strides[:-1]
         elif x.col_stride == 1:
             steps = (x.cols, x.row_stride, *x.batch_strides)
+        elif self._is_scattered:
+            steps = (4, x.batch[-1], x.row_stride, x.col_stride, *x.batch_strides[:-1])
         else:
             return 1
         return alignment_of(x.alignment, *map(self._bytes, steps)) // x.dtype.itemsize
+
+    @property
+    def _is_scattered(self) -> bool:
+        """Whether one load may take a narrow element for each of several matrices."""
+        x, size = self.x, self.x.rows * self.x.cols
+        is_across = self.order == Order.BY_ELEMENT and x.batch_strides[-1] == 1
+        # Many small matrices, whole vectors apart, would meet in the same banks.
+        repays = self._bytes(1) < 4 and (size >= 256 or self._bytes(size) % VECTOR_BYTES > 0)
+        return is_across and repays and self.is_operand and not self.crosses_axes
 
     @functools.cached_property
     def line_pitch(self) -> int:
@@ -71,6 +99,12 @@ class Staging:
         return elements * self.x.dtype.itemsize
 
     @property
+    def lap_bytes(self) -> int:
+        """The stride along which a thread steps: see `move` in tiny.cu."""
+        far = self.x.row_stride if self.order == Order.BY_ELEMENT else self.x.batch_strides[-1]
+        return abs(self._bytes(far))
+
+    @property
     def bytes_each(self) -> int:
         return 0 if self.order == Order.SHARED else self._bytes(self.matrix_pitch)
 
@@ -78,7 +112,7 @@ class Staging:
     def group_multiple(self) -> int:
         """Groups begin on whole vectors, and take whole sectors where the batch is innermost."""
         if self.order == Order.BY_ELEMENT:
-            return 32 // self.x.dtype.itemsize
+            return SECTOR_BYTES // self.x.dtype.itemsize
         return self.copy_width // math.gcd(self.copy_width, self.x.rows * self.x.cols)
 
     def room(self, group: int) -> int:
@@ -109,12 +143,14 @@ class Staging:
         lanes = [(lane, 0, 0) for lane in range(32)]
         each = self.passes(lanes, 1) if self.order == Order.BY_ELEMENT else 1
         vectors = self.x.rows * self.x.cols / self.copy_width
+        each *= self.copy_width if self._is_scattered else 1
         return vectors / 32 * (each + max(1, self._bytes(self.copy_width) / 4))
 
     def constants(self, name: str, group: int) -> dict[str, Constant]:
         return {
             f"{name}_ORDER": int(self.order),
             f"{name}_COPY": self.copy_width,
+            f"{name}_LOOSE": self.is_loose,
             f"{name}_LINE_PITCH": self.line_pitch,
             f"{name}_MATRIX_PITCH": self.matrix_pitch,
             f"{name}_ROOM": self.room(group),

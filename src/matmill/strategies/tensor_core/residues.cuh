@@ -26,8 +26,9 @@ struct Residues : Limbs {
     INLINE Packed piece(T element, int plane, int, int) const {
       const SmallModulus& p = packing.moduli[packing.round * EACH_ROUND + plane];
       const uint64 bytes = convert<uint64>(element) ^ 1ull << 63, weights = p.weights[side];
-      const uint32 low = __dp4a(uint32(bytes), uint32(weights), uint32(p.offsets[side]));
-      const uint32 sum = __dp4a(uint32(bytes >> 32), uint32(weights >> 32), low);
+      const uint32 low =
+          dot_bytes<false, false>(uint32(bytes), uint32(weights), uint32(p.offsets[side]));
+      const uint32 sum = dot_bytes<false, false>(uint32(bytes >> 32), uint32(weights >> 32), low);
       return convert<Packed>(sum - __umulhi(sum, p.reciprocal + 1) * uint32(p.value));
     }
   };
