@@ -5,9 +5,11 @@ import pytest
 from support import BFLOAT16, CPU, CUDA, EMULATOR, on, random_operands, to_numpy
 
 import matmill
+from matmill.strategies import Fused
 
 EPS = 2.0**-23
 KINDS = ["normal", "positive", "cancelling", "wide-exponent"]
+splitting = on(CUDA.using("wgmma"), CUDA.using("fused"), EMULATOR.using("fused"))
 
 
 def hard_operands(kind, m, k, n, dtype):
@@ -61,6 +63,43 @@ def test_the_planners_choice_on_a_gpu(target, kind, m, k, n, dtype):
     assert_as_accurate_as_blas(target, kind, m, k, n, dtype)
 
 
+@on(CUDA.using(Fused(splits=1)), EMULATOR.using(Fused(splits=1)))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "float16"])
+@pytest.mark.parametrize("k", [16, 256, 512, 20_000])
+def test_fused_does_not_drift(target, kind, dtype, k):
+    if (kind, dtype) == ("wide-exponent", "float16"):
+        dtype = BFLOAT16
+    side = 256 if target.device == "cuda" else 8
+    assert_as_accurate_as_blas(target, kind, side, k, side, dtype)
+
+
+@on(CUDA.using("fused"))
+@pytest.mark.parametrize("kind", ["positive", "wide-exponent"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (4, 17, 2000, 33),
+        (300, 33, 500, 17),
+        (1, 99, 900, 9),
+        (1, 730, 256, 720),
+        (1, 30_000, 250, 18),
+    ],
+    ids=str,
+)
+def test_fused_doubles_are_as_accurate_as_cublas(target, kind, sizes):
+    count, m, k, n = sizes
+    a, b = hard_operands(kind, count * m, k, count * n, "float64")
+    a, b = a.reshape(count, m, k), b.reshape(k, count, n).transpose(1, 0, 2).copy()
+    x, y = target.put(a).array, target.put(b).array
+    true, scale = a.astype(np.longdouble) @ b.astype(np.longdouble), abs(a) @ abs(b)
+    ours, blas = (
+        (abs(to_numpy(z) - true) / scale).max() / 2.0**-52
+        for z in (target.call(matmill.matmul, x, y), x @ y)
+    )
+    assert ours <= max(4, 1.5 * blas)
+
+
 @on(CPU, EMULATOR)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("m", "k", "n"), [(32, 4096, 32), (4, 65536, 1)])
@@ -68,19 +107,19 @@ def test_the_planners_choice_elsewhere(target, kind, m, k, n):
     assert_as_accurate_as_blas(target, kind, m, k, n, "float32")
 
 
-@on(CUDA.using("wgmma"))
+@splitting
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.parametrize("exponent", [-149, -127, -110, -103, -96, -60, 0, 60, 110, 124, 127])
+@pytest.mark.parametrize("exponent", [-149, -127, -110, -103, -96, -60, -49, 0, 59, 110, 124, 127])
 def test_split_floats_are_exact_at_every_magnitude(target, dtype, exponent):
-    rng = np.random.default_rng(0)
-    a = (rng.uniform(1, 1.99, (200, 200)) * 2.0**exponent).astype(dtype)
+    rng, side = np.random.default_rng(0), 200 if target.device == "cuda" else 32
+    a = (rng.uniform(1, 1.9999, (side, side)) * 2.0**exponent).astype(dtype)
     a = a + 1j * a.T if dtype == "complex64" else a
-    eye = np.eye(200, dtype=dtype)
+    eye = np.eye(side, dtype=dtype)
     np.testing.assert_array_equal(target.multiply(a, eye), a)
     np.testing.assert_array_equal(target.multiply(eye, a), a)
 
 
-@on(CUDA.using("wgmma"))
+@splitting
 @pytest.mark.parametrize("exponent", [-62, -55, -48, 50, 58])
 def test_split_floats_whose_products_near_the_ends_of_the_range(target, exponent):
     a, b = random_operands(150, 200, 150, "float32")

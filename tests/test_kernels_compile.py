@@ -12,7 +12,7 @@ from support import BFLOAT16, H100, dense_problem
 import matmill
 from matmill.planner import choose_for_gpu
 from matmill.problem import ArraySpec
-from matmill.strategies import Cublas, General, Mma, Skinny, Tiny, Wgmma
+from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
 from matmill.strategies.cuda.grouped import entry_fields, grouped_launches
 from matmill.strategies.cuda.walks import copy_launch, extremes_launch, misfit_launch
 
@@ -30,11 +30,14 @@ CARDS = {
     )
 }
 SQUARE = (4096, 4096), (4096, 4096)
+ODD_BATCH = (999, 65, 65), (999, 65, 65)
 CASES = [
     (General(splits=2), *SQUARE, "int32"),
     (General(), *SQUARE, BFLOAT16),
     (Skinny(), (16384, 16384), (16384,), "float32"),
+    (Outer(), (4097, 3), (3, 4098), "float16"),
     (Tiny(), (10**6, 4, 4), (10**6, 4, 4), "float16"),
+    *((Fused(), *ODD_BATCH, dtype) for dtype in ("bool", "int32", "float16", "float32", "float64")),
     (Mma(), *SQUARE, "int32"),
     (Cublas(), (3, 1, 64, 64), (4, 64, 64), "complex128"),
     *((Wgmma(), *SQUARE, dtype) for dtype in ("int32", "int64", "bool", BFLOAT16, "complex64")),
@@ -44,7 +47,7 @@ CASES = [
 def kernels_for(card):
     launches = []
     for strategy, a, b, dtype in CASES:
-        least = {"mma": (8, 0), "wgmma": (9, 0)}.get(strategy.name, (7, 5))
+        least = {"fused": (8, 0), "mma": (8, 0), "wgmma": (9, 0)}.get(strategy.name, (7, 5))
         if card.capability == least or (card.capability > least and strategy.name != "wgmma"):
             choice = choose_for_gpu(dense_problem(a, b, dtype), card, strategy)
             launches += choice.panels[0].program.launches

@@ -7,7 +7,7 @@ import pytest
 from support import BFLOAT16, CUDA, EMULATOR, laid_out, on, random_operands, random_values
 
 import matmill
-from matmill.strategies import Cublas, General, Mma, Skinny, Tiny, Wgmma
+from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
 from matmill.strategies.cuda import launches
 from matmill.strategies.cuda.general import tilings
 from matmill.strategies.tensor_core import packing, residues
@@ -57,7 +57,7 @@ def test_every_hopper_tile_and_cluster(target, strategy, dtype, layouts):
 
 
 @on(CUDA)
-@pytest.mark.parametrize("strategy", [Wgmma(), Cublas()], ids=lambda s: s.name)
+@pytest.mark.parametrize("strategy", [Wgmma(), Cublas(), Fused()], ids=lambda s: s.name)
 @pytest.mark.parametrize("a_layout", ["rows", "columns"])
 @pytest.mark.parametrize("b_layout", ["rows", "columns"])
 @pytest.mark.parametrize(
@@ -142,11 +142,45 @@ def test_residues_cover_the_largest_sums(target, k, residues_at_any_size):
         ((3, 2500, 6), (3, 6, 1), "complex64", "rows"),
         ((7, 1, 2, 5), (9, 5, 3), "int32", "rows"),
         ((3, 3), (3, 5001), "float32", "rows"),
+        ((301, 23, 23), (301, 23, 23), "int8", "odd"),
+        ((301, 6, 12), (301, 12, 5), "int8", "rows"),
+        ((301, 9, 8), (301, 8, 8), "uint8", "columns"),
+        ((301, 7, 5), (301, 5, 9), "float16", "stepped"),
+        ((300, 7, 6), (300, 6, 5), "int8", "batch-last"),
+        ((302, 23, 23), (302, 23, 23), "float16", "batch-last"),
+        ((301, 17, 6), (301, 6, 3), "int16", "batch-last"),
+        ((5, 61, 3, 3), (5, 61, 3, 3), "int8", "padded"),
     ],
 )
 def test_tiny_layouts(target, a_shape, b_shape, dtype, layout):
     a, b = random_values(a_shape, dtype), random_values(b_shape, dtype, 1)
     target.using(Tiny()).check(laid_out(a, layout), laid_out(b, layout))
+
+
+@kernels
+@pytest.mark.parametrize(("side", "dtype"), [(3, "int8"), (16, "int8"), (8, "float16")])
+def test_tiny_reads_an_unaligned_dense_batch_by_words(target, side, dtype):
+    flat = random_values((1 + 1001 * side * side,), dtype)
+    a, b = flat[1:].reshape(-1, side, side), flat[:-1].reshape(-1, side, side)
+    target.using(Tiny()).check(a, b)
+    target.using(Tiny()).check(b, a)
+
+
+@kernels
+@pytest.mark.parametrize(("first", "second"), [("int8", "uint8"), ("uint8", "int8")])
+def test_tiny_keeps_the_signs_of_bytes_taken_four_at_a_time(target, first, second):
+    a, b = random_values((99, 5, 8), first), random_values((99, 8, 6), second)
+    target.using(Tiny()).check(a, b, dtype="int32")
+
+
+@kernels
+@pytest.mark.parametrize("dtype", ["int8", "float16", "int32", "complex128"])
+@pytest.mark.parametrize("layout", ["rows", "odd"])
+def test_outer_stores_rows_of_any_length(target, dtype, layout):
+    for m, n in [(1, 1), (2, 7), (1, 1001), (700, 3), (157, 237), (300, 518), (45, 1024)]:
+        a, b = random_values((3, m, 3), dtype), random_values((3, 3, n), dtype, 1)
+        out = laid_out(random_values((3, m, n), dtype, 2), layout)
+        target.using(Outer()).check(a, b, out, beta=2)
 
 
 @kernels
@@ -183,6 +217,7 @@ def test_a_broadcast_over_several_axes_is_never_expanded(target, cupy):
     "make",
     [
         lambda: General(tile=8),
+        lambda: Fused(tile=(1, 1)),
         lambda: Mma(tile=32),
         lambda: Wgmma(tile=(1, 1)),
         lambda: Skinny(splits=0),

@@ -149,7 +149,7 @@ def _over_limit(limit: int) -> UnsuitableError:
 def _call_seconds(program: Program, gpu: Gpu) -> float:
     """The host queues the next call while the device works, so the slower of them sets the pace."""
     host = 7e-6 + 3.5e-6 * len(program.launches) + 1.5e-6 * bool(program.scratch_bytes)
-    host += 12e-6 * bool(program.gemm)
+    host += 13.5e-6 * bool(program.gemm)
     # Memory is worth something too: a near tie goes to the leaner way.
     device = program.seconds + 0.05 * program.scratch_bytes / gpu.bandwidth
     return max(host, device) + 0.1 * min(host, device)

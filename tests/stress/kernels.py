@@ -15,7 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from support import CLASSIC, EMULATOR, Refused, Target
 
 from matmill.devices.cuda import open_gpu
-from matmill.strategies import General, Mma, PerMatrix, Skinny, Tiny, Wgmma
+from matmill.strategies import Fused, General, Mma, Outer, PerMatrix, Skinny, Tiny, Wgmma
 from matmill.strategies.tensor_core import residues
 from stress import say
 from stress.products import Product, Trial
@@ -45,6 +45,8 @@ PRODUCTS = [
     _product(Skinny(), (1, 131, 203), "float16", "odd odd odd"),
     _product(Skinny(3), (3, 4100, 2), "float32", "padded padded-columns rows"),
     _product(Skinny(), (3, 70, 2, 131), "int32", "columns padded padded"),
+    _product(Outer(), (3, 41, 3, 37), "float16", beta=2),
+    _product(Outer(), (90, 7, 20), "int32", "columns odd rows"),
     _product(Tiny(), (301, 4, 4, 4), "float32"),
     _product(Tiny(), (1001, 3, 3, 3), "int8"),
     _product(Tiny(), (7, 23, 23, 23), "float64", "odd columns odd", beta=2),
@@ -53,6 +55,12 @@ PRODUCTS = [
     _product("reduction", (5, 300, 1), "float32"),
     _product("tiled", (21, 19, 37), "float32", listed=True),
     _product(PerMatrix("strassen"), (35, 4, 4, 4), "int32"),
+    _product(Tiny(), (67, 5, 8, 7), "int8", "odd stepped odd"),
+    _product(Fused((48, 48), 1), (2, 49, 70, 45), "float32"),
+    _product(Fused((64, 64), 1), (65, 67, 131), "float16", "odd odd odd", beta=2),
+    _product(Fused((32, 32), 1), (2, 35, 45, 37), "int8", "columns columns rows"),
+    _product(Fused((64, 64), 2), (64, 128, 72), "int32"),
+    _product(Fused((32, 32), 1), (33, 19, 35), "complex128", "columns rows stepped"),
     _product(Mma(64, 1), (2, 65, 131, 67), "int32", "odd rows odd"),
     _product(Mma(128, 2), (129, 400, 33), "int64", "columns columns rows"),
     _product(Mma(64, 1), (65, 131, 67), "int8", _ALIGNED, "int32", dtype="int32"),

@@ -12,9 +12,11 @@ from matmill.strategies.cpu.numpy_matmul import NumPy
 from matmill.strategies.cpu.skinny import CpuSkinny
 from matmill.strategies.cpu.tiny import CpuTiny
 from matmill.strategies.cuda.general import General
+from matmill.strategies.cuda.outer import Outer
 from matmill.strategies.cuda.skinny import Skinny
 from matmill.strategies.cuda.tiny import Tiny
 from matmill.strategies.tensor_core.cublas import Cublas
+from matmill.strategies.tensor_core.fused import Fused
 from matmill.strategies.tensor_core.mma import Mma
 from matmill.strategies.tensor_core.wgmma import Wgmma
 
@@ -44,10 +46,12 @@ __all__ = [
     "CpuTiny",
     "Cublas",
     "Dynamic",
+    "Fused",
     "General",
     "HostLoop",
     "Mma",
     "NumPy",
+    "Outer",
     "PerElement",
     "PerMatrix",
     "Reduction",
@@ -69,6 +73,8 @@ AUTOMATIC: tuple[Strategy, ...] = (
     General(),
     Skinny(),
     Tiny(),
+    Outer(),
+    Fused(),
     Mma(),
     Wgmma(),
     Cublas(),

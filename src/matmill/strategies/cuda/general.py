@@ -8,15 +8,13 @@ from pathlib import Path
 
 from matmill.devices.program import Gpu
 from matmill.dtypes import DType, accumulator, is_integer
-from matmill.problem import VECTOR_BYTES, Problem
+from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Problem, ceil_div, round_up
 from matmill.strategies.base import KernelStrategy, Program
 from matmill.strategies.cuda.launches import (
     LAUNCH_SECONDS,
     SPLITS,
     Split,
-    ceil_div,
     check_setting,
-    round_up,
     simplified,
     splits_to_try,
 )
@@ -145,8 +143,12 @@ def _seconds(tiling: Tiling, split: Split, gpu: Gpu) -> float:
     each = (32.5 if is_integer(p.dtype) else 45) / multiplies_per_clock(p.sum_dtype, gpu)
     arithmetic = tiling.depth * tiling.patch**2 * each
     loads = sum(side * tiling.depth / 32 / constants[f"{name}_WIDTH"] for name in "AB")
+    loads += sum(side * tiling.depth * 1.1 for x in (p.a, p.b) if x.is_scattered)
     step = warps * (arithmetic + 47) + 1.5 * loads
-    stores = side**2 / 32 / (1 if split.count > 1 else p.out.vector_width(run))
+    width = 1 if split.count > 1 else p.out.vector_width(run)
+    size = p.out.dtype.itemsize
+    splits_sectors = split.count == 1 and size < 4 and p.out.row_stride * size % SECTOR_BYTES
+    stores = side**2 / 32 * (2.8 if splits_sectors else 1 / width)
     busy = ceil_div(blocks, gpu.multiprocessors) * (steps * step + 85 * warps + 7.1 * stores)
     # However few blocks there are, a step waits for its slices, and a warp has a quarter of an SM.
     waves = ceil_div(blocks, gpu.multiprocessors * constants["BLOCKS_PER_SM"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,21 +12,13 @@ import numpy as np
 
 from matmill.devices.program import Constant, Gpu, Kernel, Launch
 from matmill.dtypes import accumulator, scaling_dtype
-from matmill.problem import Problem, merge_batch_axes
+from matmill.problem import Problem, ceil_div, merge_batch_axes, round_up
 
 LAUNCH_SECONDS = 2e-6  # What the device takes over a kernel that does nothing.
 MOST_BLOCKS = 2**31 - 1
 SPLITS = range(1, 65537)
 
 _COMBINE_THREADS = 256
-
-
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def round_up(x: int, multiple: int) -> int:
-    return ceil_div(x, multiple) * multiple
 
 
 def power_of_two_from(x: int) -> int:
@@ -132,6 +125,15 @@ def splits_to_try(
     """What was asked for; or no split, and those that fill the card or a share of it."""
     wanted = [asked] if asked else sorted({1, *(max(1, resident // d // tiles) for d in (1, 2, 4))})
     return [Split.of(problem, count, step) for count in wanted]
+
+
+def dealt_evenly(problem: Problem, tile: tuple[int, int], tiles: int, resident: int) -> int:
+    """How many blocks should take tiles in turn, so that none gets only a batch's edge tiles."""
+    each_matrix = ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+    has_edges = problem.m % tile[0] or problem.n % tile[1]
+    if tiles < 8 * resident or each_matrix > resident or not has_edges:
+        return min(tiles, resident)
+    return next(n for n in range(resident, 0, -1) if math.gcd(n, each_matrix) == 1)
 
 
 def make_kernel(source: Path, problem: Problem, constants: Mapping[str, Constant]) -> Kernel:

@@ -7,17 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matmill.devices.program import Gpu, Launch
-from matmill.problem import VECTOR_BYTES, Matrices, Problem
+from matmill.problem import VECTOR_BYTES, Matrices, Problem, ceil_div, round_up
 from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
 from matmill.strategies.cuda.launches import (
     LAUNCH_SECONDS,
     MOST_BLOCKS,
     SPLITS,
     Split,
-    ceil_div,
     check_setting,
     power_of_two_from,
-    round_up,
     simplified,
 )
 from matmill.strategies.cuda.rates import multiplies_per_clock, overlapped

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from matmill.devices.program import Constant, Gpu, Kernel, Launch
-from matmill.problem import VECTOR_BYTES, ArraySpec
-from matmill.strategies.cuda.launches import ceil_div
+from matmill.problem import VECTOR_BYTES, ArraySpec, ceil_div
 
 _THREADS = 256
 _BLOCKS_PER_SM = 4

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from matmill.devices.program import Gemm, GemmOperand, Gpu, Launch
 from matmill.dtypes import FLOAT32, HALVES, is_integer
-from matmill.problem import VECTOR_BYTES, Problem
+from matmill.problem import VECTOR_BYTES, Problem, ceil_div, round_up
 from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
-from matmill.strategies.cuda.launches import LAUNCH_SECONDS, Split, ceil_div, round_up, simplified
+from matmill.strategies.cuda.launches import LAUNCH_SECONDS, Split, simplified
 from matmill.strategies.cuda.rates import cublas_rate, overlapped
 from matmill.strategies.tensor_core.packing import Packing, Planes, as_stored
 from matmill.strategies.tensor_core.schemes import Scheme
@@ -108,13 +108,15 @@ def _seconds(p: Problem, gemm: Gemm, gpu: Gpu) -> float:
     if halves and k % 8:  # It also counts the length of a line, whatever the pitch.
         is_unaligned |= not all(x.across for x in gemm.operands[:2])
     tile, overhead = (64, 63) if halves else (32, 20 if size == 4 else 12)
-    padded = count * round_up(m, tile) * round_up(n, tile) * (round_up(k, tile // 4) + overhead)
+    side = 64 if min(m, n) > tile and (m % 8 or n % 8) else tile
+    padded = count * round_up(m, side) * round_up(n, side) * (round_up(k, tile // 4) + overhead)
     if is_vector:  # It has kernels of their own for vectors.
         padded //= 5
     rate = cublas_rate(gemm.operand_dtype, gpu, p.allows_tf32)
     if is_unaligned:
-        rate /= 6.7 if halves else 1.2
-    storing = 1.2 if is_unaligned and size == 4 else 0.17
+        in_words = all(x.pitch % 2 == 0 for x in gemm.operands)
+        rate /= 1.2 if not halves else 4.5 if in_words else 6.7
+    storing = 1.2 if is_unaligned and size == 4 else 0.17 * is_unaligned
     moving = (1.02 * p.stored_bytes + storing * p.out.stored_bytes) / gpu.bandwidth
     each_matrix = 830 * count / gpu.multiprocessors / gpu.clock
     long_sum = 0.075e-6 * math.sqrt(k)
@@ -122,4 +124,9 @@ def _seconds(p: Problem, gemm: Gemm, gpu: Gpu) -> float:
         long_sum += (
             k * (18 if halves and is_unaligned else 2.4 if halves else 2.1 * size) / gpu.clock
         )
-    return overlapped(padded / rate, moving, each_matrix, long_sum)
+    times = padded / rate, moving, each_matrix, long_sum
+    if halves and count == 1:  # Without reduced-precision sums it has fewer ways to split K.
+        return 1.1 * overlapped(*times)
+    if halves or gemm.operand_dtype.name in ("float64", "complex128"):  # Deeper pipelines.
+        return (overlapped(*times) + max(times)) / 2
+    return overlapped(*times)

@@ -24,7 +24,8 @@ def typical_seconds(
     steps = split.length // scheme.step
 
     stored_singly = split.count == 1 and problem.out.vector_width(4) == 1
-    storing = 4.2 * stored_singly * problem.count * problem.m * problem.n
+    results = problem.count * problem.m * problem.n
+    storing = stored_singly * results * (2.2 + problem.out.dtype.itemsize)
     launches = 1 + (scheme.surveyed and not is_integer(problem.dtype))
 
     def seconds(hardest: bool) -> float:

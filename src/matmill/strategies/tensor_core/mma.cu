@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   await_earlier_kernels();
   Scheme scheme(call, p, packing, Loop::SUMS, THREADS);
   if (!scheme.usable) return;
-  const Tiles<TILE, TILE> tiles{p};
+  const Tiles<TILE, TILE, STEP> tiles{p};
   for (uint32 index = blockIdx.x; index < tiles.count; index += gridDim.x) {
     const Work work = tiles[index];
     Loop loop{

@@ -7,15 +7,9 @@ from pathlib import Path
 
 from matmill.devices.program import Gpu, Launch
 from matmill.dtypes import is_integer
-from matmill.problem import Problem
+from matmill.problem import Problem, ceil_div
 from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
-from matmill.strategies.cuda.launches import (
-    SPLITS,
-    Split,
-    ceil_div,
-    check_setting,
-    simplified,
-)
+from matmill.strategies.cuda.launches import SPLITS, Split, check_setting, simplified
 from matmill.strategies.cuda.rates import tensor_bytes_per_clock
 from matmill.strategies.tensor_core.estimate import typical_seconds
 from matmill.strategies.tensor_core.packing import Packing

@@ -10,15 +10,21 @@ from pathlib import Path
 import numpy as np
 
 from matmill.devices.program import Constant, Gpu, Launch
-from matmill.problem import VECTOR_BYTES, Matrices, Problem, alignment_of, dense_strides
+from matmill.problem import (
+    VECTOR_BYTES,
+    Matrices,
+    Problem,
+    alignment_of,
+    ceil_div,
+    dense_strides,
+    round_up,
+)
 from matmill.strategies.base import Program, UnsuitableError
 from matmill.strategies.cuda.launches import (
     LAUNCH_SECONDS,
     Split,
-    ceil_div,
     make_kernel,
     power_of_two_from,
-    round_up,
     splits_to_try,
 )
 from matmill.strategies.cuda.rates import overlapped
@@ -207,7 +213,8 @@ class Packing:
                 moved += x.stored_bytes + (
                     planes.scratch_bytes if every_plane else planes.plane_stride
                 )
-                loads += x.stored_bytes / x.dtype.itemsize / self._patch(x)["WIDTH"] / 32
+                at_once = 6 if x.is_scattered else 32 * self._patch(x)["WIDTH"]
+                loads += x.stored_bytes / x.dtype.itemsize / at_once
         issuing = 6.1 * loads / self.gpu.multiprocessors / self.gpu.clock
         return 0.8 * len(self._passes) * LAUNCH_SECONDS + overlapped(
             1.25 * moved / self.gpu.bandwidth, issuing

@@ -3,6 +3,7 @@
 // A scheme (scheme.cuh) says how an element is cut into planes and which pairs are multiplied.
 // An element becomes PARTS packed values in each plane: two where a complex one is taken apart.
 #include "../cuda/epilogue.cuh"
+#include "work.cuh"
 
 // Every main loop advances along K by this many bytes a step: one swizzled row of shared memory.
 constexpr int STEP_BYTES = 128;
@@ -36,11 +37,6 @@ struct Packing {
   int64 spill;    // Room for each multiplying thread's 64-bit totals.
   int64 stashes, round;
   SmallModulus moduli[larger(MODULI, 1)];
-};
-
-// A main loop's share of the work: one tile of one matrix, over steps `first` to `last` of K.
-struct Work {
-  int number, matrix, split, row, col, first, last;
 };
 
 // The union of every block's survey, for A and for B. A whole warp calls it.

@@ -12,7 +12,7 @@ from matmill.strategies.base import UnsuitableError
 from matmill.strategies.tensor_core.residues import MOST_LIMB_PRODUCTS, moduli_for
 
 STEP_BYTES = 128  # As in planes.cuh.
-_LONGEST_RAW_BOOL = 2**32 // 255**2  # A true byte may be 255, and the sum must not wrap to false.
+LONGEST_RAW_BOOL = 2**32 // 255**2  # A true byte may be 255, and the sum must not wrap to false.
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _limbs(problem: Problem) -> Scheme:
 
     def ready(dtype: DType) -> bool:
         if "b" in (dtype.kind, result.kind):
-            return dtype == result and problem.k <= _LONGEST_RAW_BOOL
+            return dtype == result and problem.k <= LONGEST_RAW_BOOL
         return dtype.itemsize == 1
 
     a, b = limbs(problem.a.dtype), limbs(problem.b.dtype)

@@ -207,7 +207,7 @@ struct Consumer : Ring {
 // Calls `each` with every tile that falls to this block.
 template <class Each>
 INLINE void for_my_tiles(const Problem& p, Each each) {
-  const Tiles<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N> tiles{p};
+  const Tiles<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N, STEP, PARTS> tiles{p};
   NO_UNROLL
   for (uint32 index = blockIdx.x / CLUSTER; index < tiles.count; index += gridDim.x / CLUSTER) {
     Work work = tiles[index];

@@ -9,17 +9,10 @@ from typing import Literal
 
 from matmill.devices.program import Constant, Gpu, Launch, TensorMap
 from matmill.dtypes import accumulator, is_integer
-from matmill.problem import Problem
+from matmill.problem import Problem, ceil_div, round_up
 from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
 from matmill.strategies.cuda.general import tilings
-from matmill.strategies.cuda.launches import (
-    SPLITS,
-    Split,
-    ceil_div,
-    check_setting,
-    round_up,
-    simplified,
-)
+from matmill.strategies.cuda.launches import SPLITS, Split, check_setting, dealt_evenly, simplified
 from matmill.strategies.cuda.rates import tensor_bytes_per_clock
 from matmill.strategies.tensor_core.estimate import typical_seconds
 from matmill.strategies.tensor_core.packing import Packing, Planes, as_stored
@@ -135,6 +128,8 @@ class Wgmma(KernelStrategy):
         shape, split = min(self._candidates(packing), key=cost)
         tiles = shape.blocks(packing) * split.count
         blocks, area = min(tiles, shape.resident(gpu)), shape.rows * shape.cols
+        if shape.cluster == 1:
+            blocks = dealt_evenly(problem, (shape.rows, shape.cols // scheme.parts), tiles, blocks)
         return packing.program(
             split,
             (blocks * area, tiles * area),

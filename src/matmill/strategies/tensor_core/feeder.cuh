@@ -1,0 +1,177 @@
+// Brings one operand to the tensor cores, DEPTH words of K at a time: from memory to registers,
+// from there to planes of words in shared memory, and from there to a warp's fragments.
+#include "words.cuh"
+
+constexpr int PLANES = Words::PLANES, PER_WORD = Words::PER_WORD, STEP = DEPTH * PER_WORD;
+
+// Words lie as the elements do in memory. The padding spreads a fragment over all the banks.
+template <int LINES, bool ALONG_K>
+struct alignas(16) Slice {
+  static constexpr int SECTOR = 32 / sizeof(Word);
+  static constexpr int PITCH = ALONG_K ? DEPTH + 4 : (LINES / SECTOR | 1) * SECTOR;
+  Word words[PLANES][(ALONG_K ? LINES : DEPTH) * PITCH];
+
+  INLINE Word& at(int plane, int line, int word) {
+    return words[plane][ALONG_K ? line * PITCH + word : word * PITCH + line];
+  }
+
+  // This lane's share of 8 lines (COUNT = 2) or 16 (COUNT = 4), 8 words deep.
+  template <int COUNT>
+  INLINE void read_fragments(Word (&fragments)[PLANES][COUNT], int line, int word, int planes) {
+    const int lane = threadIdx.x % 32;
+    UNROLL
+    for (int plane = 0; plane < planes; ++plane) {
+      if constexpr (ALONG_K && COUNT == 4 && sizeof(Word) == 4) {
+        load_matrices(fragments[plane], &at(plane, line + lane % 16, word + lane / 16 * 4));
+      } else {
+        UNROLL
+        for (int i = 0; i < COUNT; ++i)
+          fragments[plane][i] = at(plane, line + lane / 4 + i % (COUNT / 2) * 8,
+                                   word + lane % 4 + i / (COUNT / 2) * 4);
+      }
+    }
+  }
+
+  // An outlier that stays whole takes a word of a plane for each 4 of its bytes.
+  template <class T>
+  INLINE T whole(int line, int k) {
+    Vector<Word, sizeof(T) / 4> parts;
+    UNROLL
+    for (int i = 0; i < sizeof(T) / 4; ++i)
+      parts.set(i, at(k % PER_WORD * (sizeof(T) / 4) + i, line, k / PER_WORD));
+    return same_bytes<T>(parts);
+  }
+};
+
+// WIDTH neighbours in memory, as loaded. Unless they are ALIGNED, narrow ones are loaded as the
+// words that hold them. Shifting those into place is left for later, so as not to wait for them.
+template <class T, int WIDTH, bool ALIGNED>
+struct Run {
+  using Elements = Vector<T, WIDTH>;
+  using Unit = typename Elements::Word;
+  static constexpr bool LOOSE = !ALIGNED && sizeof(T) < 4;
+  static constexpr int UNITS = WIDTH / Elements::PER_WORD;
+  Elements loaded;
+  Unit extra;
+
+  // Nothing unless `row < rows`, and only the first `valid`: all or none, if they are ALIGNED.
+  INLINE void fetch(const uint8* from, int skipped, int valid, int row, int rows) {
+    if constexpr (ALIGNED) {
+      loaded = row < rows ? load<WIDTH>(reinterpret_cast<const T*>(from)) : Elements{};
+    } else {
+      const auto* units = reinterpret_cast<const Unit*>(from);
+      UNROLL
+      for (int i = 0; i < UNITS + LOOSE; ++i) {
+        const bool exists = row < (i * Elements::PER_WORD < skipped + valid ? rows : 0);
+        (i < UNITS ? loaded.words[i] : extra) = exists ? units[i] : Unit{};
+      }
+    }
+  }
+
+  // With zeros after the first `kept`.
+  INLINE Elements elements(int skipped, int kept) const {
+    Elements shifted = loaded;
+    if constexpr (LOOSE) {
+      UNROLL
+      for (int i = 0; i < UNITS; ++i) {
+        const uint64 both =
+            uint64(i + 1 < UNITS ? loaded.words[i + 1] : extra) << 32 | loaded.words[i];
+        const int bits = 8 * larger(0, smaller(kept * int(sizeof(T)) - 4 * i, 4));
+        shifted.words[i] = uint32(both >> 8 * sizeof(T) * skipped) & uint32((1ull << bits) - 1);
+      }
+    }
+    return shifted;
+  }
+};
+
+// A thread takes patches that make whole words: one run ALONG_K, or PER_WORD runs across it.
+// Neighbouring threads take neighbouring runs.
+template <class T, int LINES, bool ALONG_K, int WIDTH, bool ALIGNED>
+struct Feeder {
+  static constexpr int RUNS = ALONG_K ? 1 : PER_WORD, WORDS = ALONG_K ? WIDTH / PER_WORD : WIDTH;
+  static constexpr int ABREAST = (ALONG_K ? STEP : LINES) / WIDTH, OUTER = ALONG_K ? LINES : DEPTH;
+  static constexpr int JUMP = THREADS / ABREAST, EACH = ceil_div(OUTER, JUMP);
+  // Rows after which a run begins at the same place in its first word.
+  static constexpr uint32 PERIOD = ALIGNED || sizeof(T) >= 4 ? 1 : 4 / sizeof(T);
+
+  const int inner = threadIdx.x % ABREAST, outer = threadIdx.x / ABREAST;
+  const int stride;  // From a run to the one below it.
+  const T* first;
+  int lines;
+  Run<T, WIDTH, ALIGNED> held[EACH][RUNS];
+
+  INLINE Feeder(Lines<T> source) : stride(ALONG_K ? source.line_stride : source.k_stride) {}
+
+  INLINE void aim(const T* matrix, int line, int64 all_lines, int k) {
+    first = matrix + int64((ALONG_K ? line : k) + outer * RUNS) * stride +
+            ((ALONG_K ? k : line) + inner * WIDTH);
+    lines = span(line, all_lines, LINES);
+  }
+
+  INLINE void advance() { first += ALONG_K ? STEP : int64(stride) * STEP; }
+
+  // What lies past `depth` is zero. What lies past the last line reaches no stored sum.
+  INLINE void fetch(int depth) {
+    const int valid = (ALONG_K ? depth : lines) - inner * WIDTH;
+    const bool is_needed = valid > 0 && has(0);
+    const int rows = is_needed ? (ALONG_K ? lines : depth) - outer * RUNS : 0;
+    UNROLL
+    for (int i = 0; i < EACH; ++i) {
+      UNROLL
+      for (int j = 0; j < RUNS; ++j) {
+        const int row = i * JUMP * RUNS + j;
+        const int like = row % PERIOD;
+        const auto* base = reinterpret_cast<const uint8*>(first + (like * stride - skipped(like)));
+        held[i][j].fetch(offset_by(base, stride * int(sizeof(T)), row - like), skipped(like), valid,
+                         row, rows);
+      }
+    }
+  }
+
+  // Cuts what was fetched, or leaves it WHOLE.
+  template <bool WHOLE>
+  INLINE void stash(Slice<LINES, ALONG_K>& slice, int depth, Words::Survey& survey) const {
+    UNROLL
+    for (int i = 0; i < EACH; ++i) {
+      Vector<T, WIDTH> runs[RUNS];
+      UNROLL
+      for (int j = 0; j < RUNS; ++j)
+        runs[j] = held[i][j].elements(skipped(i * JUMP * RUNS + j),
+                                      ALONG_K ? depth - inner * WIDTH : WIDTH);
+      Vector<Word, WORDS> planes[PLANES];
+      UNROLL
+      for (int word = 0; word < WORDS; ++word) {
+        T elements[PER_WORD];
+        UNROLL
+        for (int j = 0; j < PER_WORD; ++j) {
+          elements[j] = ALONG_K ? runs[0][word * PER_WORD + j] : runs[j][word];
+          if constexpr (Words::SURVEYED && !WHOLE) survey.see(elements[j]);
+        }
+        UNROLL
+        for (int plane = 0; plane < (WHOLE ? sizeof elements / 4 : PLANES); ++plane) {
+          if constexpr (WHOLE)
+            memcpy(&planes[plane].words[word], reinterpret_cast<uint8*>(elements) + 4 * plane, 4);
+          else if constexpr (ALONG_K && PLANES == 1) planes[0].words[word] = runs[0].words[word];
+          else planes[plane].words[word] = Words::cut(elements, plane);
+        }
+      }
+      UNROLL
+      for (int plane = 0; plane < (WHOLE ? PER_WORD * sizeof(T) / 4 : PLANES); ++plane)
+        if (has(i))
+          store(slice.words[plane] + (outer + i * JUMP) * slice.PITCH + inner * WORDS,
+                planes[plane]);
+    }
+  }
+
+ private:
+  // Elements that come before a run in its first word.
+  INLINE int skipped(int row) const {
+    return (uint32(reinterpret_cast<uint64>(first)) / sizeof(T) + row % PERIOD * stride) % PERIOD;
+  }
+
+  // The threads need not divide the slice evenly.
+  INLINE bool has(int i) const {
+    return (THREADS % ABREAST == 0 || outer < JUMP) &&
+           ((i + 1) * JUMP <= OUTER || outer + i * JUMP < OUTER);
+  }
+};
