@@ -113,9 +113,10 @@ def _seconds(p: Problem, gemm: Gemm, gpu: Gpu) -> float:
     if is_vector:  # It has kernels of their own for vectors.
         padded //= 5
     rate = cublas_rate(gemm.operand_dtype, gpu, p.allows_tf32)
-    if is_unaligned:
-        in_words = all(x.pitch % 2 == 0 for x in gemm.operands)
-        rate /= 1.2 if not halves else 4.5 if in_words else 6.7
+    if is_unaligned and halves:
+        rate /= 4.5 if all(x.pitch % 2 == 0 for x in gemm.operands) else 6.7
+    elif is_unaligned and gemm.operand_dtype.name == "float64":
+        rate /= 1.2
     storing = 1.2 if is_unaligned and size == 4 else 0.17 * is_unaligned
     moving = (1.02 * p.stored_bytes + storing * p.out.stored_bytes) / gpu.bandwidth
     each_matrix = 830 * count / gpu.multiprocessors / gpu.clock
