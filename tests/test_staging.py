@@ -23,6 +23,8 @@ from support import (
 )
 
 import matmill
+from matmill.bench.scenarios import host
+from matmill.bench.workloads import Workload
 from matmill.devices import cuda
 from matmill.devices.cpu import Cpu
 from matmill.devices.cuda import link
@@ -248,11 +250,28 @@ def test_a_clock_decides_between_close_devices(first, second, tried, kept, monke
         return types.SimpleNamespace(run=run, device_name=name, request=None, choice=None, parts=1)
 
     both = challenge.Challenged(job("first", first), job("second", second), rival_seconds=0.02)
-    for _ in range(40):
-        both.run(None, None, None, None)
+    challenge.settle(lambda: both.run(None, None, None, None))
     assert used[:6] == ["first"] * 6
     assert ("second" in used) == tried
-    assert {*used[20:], both.device_name} == {kept}
+    for _ in range(20):
+        both.run(None, None, None, None)
+    assert {*used[-20:], both.device_name} == {kept}
+
+
+def test_the_benchmark_times_no_trial_of_devices(gpu, monkeypatch):
+    monkeypatch.setattr(placement, "_ROUND_TRIP_SECONDS", 0)
+    monkeypatch.setattr(placement, "_CLOSE", float("inf"))
+    monkeypatch.setattr(challenge, "_LOW_ESTIMATE", 0)
+    monkeypatch.setattr(host, "_THREADED_SECONDS", 0)
+    row = Workload("host", "auto", np.dtype("f4"), np.dtype("f4"), (16, 16), (16, 16))
+    on_gpu = []
+    with host.choice_of_device(row, types.SimpleNamespace(device="cuda:0")) as trial:
+        for _ in range(20):
+            before = gpu.copied
+            trial.ours.run()
+            on_gpu.append(gpu.copied > before)
+    assert gpu.copied
+    assert len(set(on_gpu)) == 1
 
 
 def test_a_plan_keeps_its_device_when_a_clock_chooses_the_other(gpu, worthwhile, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -11,6 +12,15 @@ from matmill.execute.job import Job, Scalars
 _JUDGED_RUNS = 5  # The latest of a trial, which has at least one more to warm up.
 _LOW_ESTIMATE = 0.8  # The rival may well be this much quicker than its estimate.
 _RIVAL_SECONDS = 0.2  # BLAS's threads spin for half this after a product, and slow other work.
+
+
+def settle(call: Callable[[], object]) -> None:
+    """Repeats a product until any trial of its devices is over."""
+    for _ in range(2 * (_JUDGED_RUNS + 1)):
+        call()
+    end = perf_counter() + 2 * _RIVAL_SECONDS  # The trial counts only the time inside its runs.
+    while perf_counter() < end:
+        call()
 
 
 class Challenged(Job):
