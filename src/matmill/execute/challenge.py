@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -47,7 +46,7 @@ class Challenged(Job):
         return result
 
     def _judge(self, job: Job, times: list[float]) -> None:
-        seconds = median(times[-_JUDGED_RUNS:])
+        seconds = sorted(times[-_JUDGED_RUNS:])[_JUDGED_RUNS // 2]  # The median.
         if job is self._rival:
             if sum(times[1:]) >= _RIVAL_SECONDS:
                 self._is_settled = True
