@@ -88,7 +88,7 @@ def test_a_failure_is_status_3_and_the_rest_run(compare, monkeypatch):
     def fail(*arguments):
         raise DeviceError("it broke")
 
-    monkeypatch.setattr(strategies.NumPy, "_multiply", fail)
+    monkeypatch.setattr(strategies.Blas, "_multiply", fail)
     status, rows, err = compare(f"{TWO_ON_CPU} --size 9")
     assert (status, column(rows, "check")) == (3, ["ok", "failed"])
     assert "it broke" in err

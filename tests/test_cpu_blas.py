@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import matmill
+from matmill.arrays.numpy_arrays import address_of
 from matmill.strategies.cpu import pieces
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -184,3 +185,33 @@ def test_objects_keep_their_order() -> None:
 def test_the_automatic_choice(side: int, dtype: str, strategy: str) -> None:
     a = np.ones((side, side), dtype)
     assert matmill.plan(a, a, device="cpu").strategy == strategy
+
+
+@pytest.mark.parametrize("strategy", ["numpy", "blas"])
+def test_small_products_of_halves_are_summed_in_float32(strategy: str) -> None:
+    ones = np.ones((2, 5000), np.float16)
+    assert_array_equal(matmill.matmul(ones, ones.T, strategy=strategy), np.full((2, 2), 5000))
+
+
+def test_floats_are_rounded_to_halves_before_a_small_product() -> None:
+    a = np.array([1 + 2**-12, -1], np.float32)
+    assert matmill.matmul(a, np.ones(2, np.float32), dtype="float16") == 0
+
+
+def test_a_small_product_ignores_the_callers_error_state() -> None:
+    a = np.full((2, 2), 1e30, np.float32)
+    with np.errstate(all="raise"):
+        for _ in range(2):
+            assert np.isinf(matmill.matmul(a, a)).all()
+        assert np.geterr()["over"] == "raise"
+
+
+def test_an_empty_out_may_be_big_endian() -> None:
+    out = np.empty((0, 2), ">f4")
+    assert matmill.matmul(np.ones((0, 3), "f4"), np.ones((3, 2), "f4"), out) is out
+
+
+def test_the_address_of_any_array_is_numpys() -> None:
+    x = np.arange(12).reshape(3, 4)
+    for array in (x, x[::-1, 1:], x[:0], x[1, 1, ...], x.view(np.recarray)):
+        assert address_of(array) == array.ctypes.data

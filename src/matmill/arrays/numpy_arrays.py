@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,6 +13,14 @@ from numpy.typing import NDArray
 from matmill.arrays.base import Library, sparse_error
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of
 
+_HEADER_BYTES = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """NumPy's PyArray_DATA, which its ABI fixes. `array.ctypes.data` takes five times as long."""
+    return _word_at(id(array) + _HEADER_BYTES).value
+
 
 def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
     """A view with each broadcast axis cut to one position."""
@@ -20,10 +29,13 @@ def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
 
 class NumPyLibrary(Library):
     def signature(self, array: Any) -> Hashable | None:
-        if type(array) is not np.ndarray or not (array.flags.aligned and array.dtype.isnative):
+        if type(array) is not np.ndarray:
             return None
-        misalignment = self.pointer(array) % VECTOR_BYTES
-        return "numpy", array.shape, array.strides, array.dtype, misalignment, array.flags.writeable
+        flags, dtype = array.flags, array.dtype
+        if not (flags.aligned and dtype.isnative):
+            return None
+        misalignment = address_of(array) % VECTOR_BYTES
+        return "numpy", array.shape, array.strides, dtype, misalignment, flags.writeable
 
     def plain(self, array: Any) -> NDArray[Any]:
         if hasattr(array, "nnz"):
@@ -33,7 +45,9 @@ class NumPyLibrary(Library):
         dense = np.asarray(array)
         if dense.flags.aligned and dense.dtype.isnative:
             return dense
-        copy = without_repeats(dense).astype(dense.dtype.newbyteorder("="))
+        copy = (without_repeats(dense) if dense.size else dense).astype(
+            dense.dtype.newbyteorder("=")
+        )
         return copy if copy.shape == dense.shape else np.broadcast_to(copy, dense.shape)
 
     def written(self, out: Any, target: Any) -> None:
@@ -46,9 +60,7 @@ class NumPyLibrary(Library):
     def gpu(self, array: Any) -> None:
         return None
 
-    def pointer(self, array: Any) -> int:
-        address: int = array.ctypes.data
-        return address
+    pointer = staticmethod(address_of)
 
     def allocator(self, spec: ArraySpec, gpu: int) -> Callable[[], Any]:
         return lambda: np.empty(spec.shape, spec.dtype)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from matmill.problem import ceil_div
+
 _PARTS_PER_THREAD = 8  # So that a thread that starts late, or shares its core, delays little.
 
 
@@ -41,7 +43,7 @@ def share_out(work: Callable[[int, int], None], count: int, threads: int) -> Non
     if min(threads, count) == 1:
         work(0, count)
         return
-    step = -(-count // (threads * _PARTS_PER_THREAD))
+    step = ceil_div(count, threads * _PARTS_PER_THREAD)
     starts = list(reversed(range(0, count, step)))
 
     def take_parts() -> None:

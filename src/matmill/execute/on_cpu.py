@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from matmill.arrays.numpy_arrays import address_of
 from matmill.devices.cpu import this_cpu
 from matmill.dtypes import HALVES, accumulator, as_scalar, scaling_dtype
 from matmill.errors import DeviceError
 from matmill.execute.job import Job, Request, Scalars
-from matmill.planner import choose_for_cpu
+from matmill.planner import Choice, choose_for_cpu
+from matmill.strategies.base import CpuStrategy
 from matmill.strategies.cpu.compiled import CompiledStrategy
 from matmill.strategies.cpu.kernel import Kernel
 from matmill.strategies.cpu.residues import combine
@@ -27,6 +30,11 @@ _ALWAYS_FRESH_BYTES = 32 << 20  # malloc reuses smaller blocks, whose pages do n
 
 _seconds_forgone: defaultdict[Kernel, float] = defaultdict(float)  # By not having each kernel.
 
+# No device warns of overflow or NaN, and BLAS raises flags for values it never uses. Running in a
+# copy of this costs a tenth of what `np.errstate` does.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
 
 class CpuJob(Job):
     device_name = "cpu"
@@ -34,7 +42,8 @@ class CpuJob(Job):
     def __init__(self, request: Request) -> None:
         self.request = request
         problem = request.problem()
-        self.choice = self._best = choose_for_cpu(problem, this_cpu(), request.strategy)
+        self._best = choose_for_cpu(problem, this_cpu(), request.strategy)
+        self._take(self._best)
         self._awaited: Kernel | None = None  # The best choice's kernel, until it is repaid.
         if isinstance(self._best.strategy, CompiledStrategy) and request.strategy is None:
             self._awaited = self._best.strategy._work(problem).kernel
@@ -50,9 +59,21 @@ class CpuJob(Job):
         self._as_b = (*[None] * (rank - max(2, len(request.b.shape))), ..., slice(None), cols)
         self._as_out = (..., rows, cols)
 
-    # No device warns of overflow or NaN, and BLAS raises flags for values it never uses.
+    def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
+        if shortcut := self._shortcut:
+            if out is None:
+                spec = self.request.out
+                out = np.empty(spec.shape, spec.dtype)
+            _QUIET.copy().run(shortcut, a, b, out)
+        else:
+            out = self._run_in_steps(a, b, out, scalars)
+        if kernel := self._awaited:
+            _seconds_forgone[kernel] += self._saving
+            self._take_best_if_repaid()
+        return out
+
     @np.errstate(all="ignore")
-    def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> NDArray[Any]:
+    def _run_in_steps(self, a: Any, b: Any, out: Any, scalars: Scalars) -> NDArray[Any]:
         spec, dtype = self.request.out, self.request.dtype
         if out is None and scalars is None:
             return self._product(a, b, self._new_result())
@@ -79,7 +100,7 @@ class CpuJob(Job):
             return np.empty(spec.shape, spec.dtype)
         # Kernels run at the speed of memory, so faults on ragged ends would cost a quarter more.
         block = np.empty(spec.nbytes + 2 * _HUGE_PAGE, np.uint8)
-        return np.ndarray(spec.shape, spec.dtype, block, -block.ctypes.data % _HUGE_PAGE)
+        return np.ndarray(spec.shape, spec.dtype, block, -address_of(block) % _HUGE_PAGE)
 
     def _product(self, a: NDArray[Any], b: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
         if not (a.size and out.size):
@@ -93,9 +114,6 @@ class CpuJob(Job):
                 raise
             self._do_without_kernels(str(error))
             self._multiply(*work)
-        if kernel := self._awaited:
-            _seconds_forgone[kernel] += self._saving
-            self._take_best_if_repaid()
         return out
 
     def _multiply(self, a: NDArray[Any], b: NDArray[Any], out: NDArray[Any]) -> None:
@@ -104,15 +122,24 @@ class CpuJob(Job):
         else:
             self.choice.strategy._multiply(a, b, self.request.dtype, out)
 
+    def _take(self, choice: Choice[CpuStrategy]) -> None:
+        p = choice.problem
+        is_bare = p.out.dtype == p.dtype and not (p.has_alpha or p.has_beta or p.modulus)
+        # Objects run their own code, which needs the caller's context.
+        has_objects = any(x.dtype.hasobject for x in (p.a, p.b, p.out))
+        suits = is_bare and p.multiplications and not has_objects
+        self.choice, self._shortcut = choice, choice.strategy._shortcut(p) if suits else None
+
     def _do_without_kernels(self, why: str) -> None:
-        self.choice = choose_for_cpu(self._best.problem, this_cpu(), None, why)
+        self._take(choose_for_cpu(self._best.problem, this_cpu(), None, why))
 
     def _take_best_if_repaid(self) -> None:
         kernel = self._awaited
         if kernel and (
             self._saving >= _SAVED_BY_ONE_CALL or _seconds_forgone[kernel] >= _SAVED_BY_REPEATS
         ):
-            self.choice, self._awaited = self._best, None
+            self._take(self._best)
+            self._awaited = None
 
     def _scale(self, value: NDArray[Any], out: Any, alpha: Any, beta: Any) -> NDArray[Any]:
         if modulus := self.request.modulus:

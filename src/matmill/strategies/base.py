@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -12,6 +13,8 @@ from matmill.devices.cpu import Cpu
 from matmill.devices.program import Gemm, Gpu, Launch
 from matmill.dtypes import DType
 from matmill.problem import Problem
+
+Shortcut: TypeAlias = Callable[[NDArray[Any], NDArray[Any], NDArray[Any]], object]
 
 
 class UnsuitableError(Exception):
@@ -39,6 +42,13 @@ class CpuStrategy(Strategy, ABC):
         at least one element, and may have any strides. The operands' batch axes broadcast to
         `out`'s. `out` overlaps neither, and has type `dtype`, or float32 where that is a half.
         """
+
+    def _shortcut(self, problem: Problem) -> Shortcut | None:
+        """`_multiply` for this problem alone, where one call can do all that `matmul` would.
+
+        It takes a, b and out as the caller gave them: they may be vectors, and may overlap.
+        """
+        return None
 
 
 @dataclass(frozen=True)

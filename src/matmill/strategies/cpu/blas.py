@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from matmill.devices.cpu import Cpu
-from matmill.dtypes import FLOAT16, FLOAT32, DType, is_integer
+from matmill.dtypes import FLOAT32, DType, is_integer
 from matmill.problem import Matrices, Problem
 from matmill.strategies.base import UnsuitableError
 from matmill.strategies.cpu import rates
@@ -23,7 +23,6 @@ from matmill.strategies.cpu.pieces import (
 )
 from matmill.strategies.cpu.scratch import Scratch
 
-_FLOAT16_CAST = 2e-9  # NumPy converts these one at a time.
 _FIRST_LOOK = 128  # Of K, for bool: enough to make a dense product true everywhere.
 
 
@@ -43,8 +42,7 @@ class Blas(ModularStrategy):
         panels = cut(problem, _scratch_per_element(dtype))
         if dtype.kind in "iu":
             return _integer_seconds(panels, cpu)
-        cast = _FLOAT16_CAST if FLOAT16 in (dtype, problem.a.dtype) else 8 * rates.COPY_BYTE
-        copying = panels.count * rates.PANEL + sum(panels.copied) * cast
+        copying = panels.count * rates.PANEL + sum(panels.copied) * rates.cast_seconds(problem)
         return copying + rates.blas_seconds(panels.problem, FLOAT32, cpu)
 
     def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:

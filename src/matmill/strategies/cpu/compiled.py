@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from matmill.arrays.numpy_arrays import address_of
 from matmill.devices.cpu import Cpu, share_out, this_cpu
 from matmill.dtypes import DType, is_device_dtype, is_integer
 from matmill.problem import Problem
@@ -35,6 +36,10 @@ class Work:
         return max(1, min(cpu.threads, self.items, repaid))
 
     @functools.cached_property
+    def _threads_here(self) -> int:
+        return self.threads(this_cpu())
+
+    @functools.cached_property
     def _layout(self) -> Array:
         return layout_of(self.problem)
 
@@ -43,10 +48,10 @@ class Work:
         arrays = (b, a, out, self._layout) if self.problem.swapped else (a, b, out, self._layout)
 
         def part(start: int, stop: int) -> None:
-            first, second, result, layout = (array.ctypes.data for array in arrays)
+            first, second, result, layout = map(address_of, arrays)
             entry(first, second, result, layout, start, stop)
 
-        share_out(part, self.items, self.threads(this_cpu()))
+        share_out(part, self.items, self._threads_here)
 
 
 class CompiledStrategy(CpuStrategy):
@@ -73,7 +78,7 @@ class CompiledStrategy(CpuStrategy):
 
     def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:
         problem = problem_of(a, b, dtype, out)
-        if _is_small(problem) and not a.dtype == b.dtype == dtype:
+        if not a.dtype == b.dtype == dtype and _is_small(problem):
             a, b = a.astype(dtype), b.astype(dtype)
             problem = problem_of(a, b, dtype, out)
         self._work(problem).run(a, b, out)

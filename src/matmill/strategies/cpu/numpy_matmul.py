@@ -7,9 +7,9 @@ import functools
 import numpy as np
 
 from matmill.devices.cpu import Cpu
-from matmill.dtypes import HALVES, DType, is_device_dtype
+from matmill.dtypes import FLOAT32, HALVES, DType, is_device_dtype
 from matmill.problem import Matrices, Problem
-from matmill.strategies.base import UnsuitableError
+from matmill.strategies.base import Shortcut, UnsuitableError
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.gemm import BLAS_DTYPES, suits_blas, sum_products
 from matmill.strategies.cpu.layouts import Array, folded, problem_of, views
@@ -18,42 +18,48 @@ from matmill.strategies.cpu.panels import cut, in_panels
 
 _SHORT_SUM = 16  # Even NumPy's plain loop adds this many floats accurately.
 _LONG_SIDE, _FEW_LINES = 256, 16
-_SMALL_ELEMENTS = 1 << 10  # NumPy may copy this many as it likes.
+_FEW_ELEMENTS = 1 << 10  # No layout makes this many slow.
+_CAST_BYTES = 2 << 20  # NumPy casts whole arrays, and copies of this size stay in the cache.
 _MOST_PYTHON_MULTIPLICATIONS = 1 << 17  # Beyond this, their objects would take too much memory.
 
 
 class NumPy(ModularStrategy):
     """`numpy.matmul` itself, with a batch that shares an operand folded into one product.
 
-    Operands of another type, and floats in a layout that BLAS cannot read, are copied a panel
-    at a time. A small product with a modulus is taken in Python's integers.
+    Large operands of another type, and floats in a layout that BLAS cannot read, are copied a
+    panel at a time. Small products of halves are taken in float32, and those with a modulus in
+    Python's integers.
     """
 
     name = "numpy"
     summary = "NumPy's own matmul"
 
     def _estimate(self, problem: Problem, cpu: Cpu) -> float:
-        dtype = problem.dtype
-        if dtype in HALVES:
-            raise UnsuitableError("NumPy has no fast loop for halves")
+        dtype, in_place = _working_dtype(problem.dtype), _in_place(problem)
+        if in_place is None and problem.dtype in HALVES:
+            raise UnsuitableError("it takes halves only in small products that BLAS can read")
         whole = _folded_if_repaid(problem)
         if dtype in BLAS_DTYPES:
             seconds = rates.blas_seconds(whole, dtype, cpu)
         else:
             seconds = rates.loop_seconds(whole)
-        if _in_place(problem) is None:
+        if in_place is None:
             panels = cut(problem, _scratch_per_element(dtype))
-            seconds += panels.count * rates.PANEL / 2
-            seconds += sum(panels.copied) * dtype.itemsize * 2 * rates.COPY_BYTE
-        return seconds
+            seconds, copied = seconds + panels.count * rates.PANEL / 2, sum(panels.copied)
+        else:
+            cast = (x for x in (problem.a, problem.b, problem.out) if x.dtype != dtype)
+            copied = sum(x.distinct * x.rows * x.cols for x in cast)
+        return seconds + copied * rates.cast_seconds(problem)
+
+    def _shortcut(self, problem: Problem) -> Shortcut | None:
+        whole, dtype = _in_place(problem), _working_dtype(problem.dtype)
+        if whole is None or whole.count < problem.count:
+            return None
+        if problem.a.dtype == problem.b.dtype == dtype:
+            return np.matmul
+        return functools.partial(np.matmul, dtype=dtype, casting="unsafe")
 
     def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:
-        is_plain = a.ndim == 2 and a.dtype == b.dtype == out.dtype == dtype
-        is_dense = is_plain and a.flags.forc and b.flags.forc and out.flags.c_contiguous
-        # Looking closer would take longer than many such products do.
-        if is_dense or (a.shape[-1] <= _SHORT_SUM and a.size + b.size <= _SMALL_ELEMENTS):
-            np.matmul(a, b, out=out, dtype=dtype, casting="unsafe")
-            return
         problem = problem_of(a, b, dtype, out)
         whole = _in_place(problem)
         if whole is None:
@@ -61,7 +67,7 @@ class NumPy(ModularStrategy):
             return
         if whole.count < problem.count:
             a, b, out = views(whole, a, b, out)
-        np.matmul(a, b, out=out, dtype=dtype, casting="unsafe")
+        np.matmul(a, b, out=out, dtype=_working_dtype(dtype), casting="unsafe")
 
     def _estimate_modulo(self, problem: Problem, cpu: Cpu) -> float:
         if problem.multiplications > _MOST_PYTHON_MULTIPLICATIONS:
@@ -73,13 +79,17 @@ class NumPy(ModularStrategy):
         out[...] = a.astype(object) @ b.astype(object) % modulus
 
 
+def _working_dtype(dtype: DType) -> DType:
+    return FLOAT32 if dtype in HALVES else dtype
+
+
 def _scratch_per_element(dtype: DType) -> int:
-    return 2 * dtype.itemsize  # A panel of the result may need a total and a term.
+    return 2 * _working_dtype(dtype).itemsize  # The result may need a total and a term.
 
 
 def _folded_if_repaid(problem: Problem) -> Problem:
     is_small = problem.count <= 500 and problem.multiplications <= 2_000_000
-    if is_small or problem.dtype not in BLAS_DTYPES:
+    if is_small or _working_dtype(problem.dtype) not in BLAS_DTYPES:
         return problem
     # BLAS gains nothing from lengthening a side that is long, and may lose its unpacked kernels.
     shares_a = problem.a.distinct < problem.b.distinct
@@ -90,13 +100,18 @@ def _folded_if_repaid(problem: Problem) -> Problem:
 
 @functools.lru_cache(maxsize=1024)
 def _in_place(problem: Problem) -> Problem | None:
-    """The problem, perhaps folded, if NumPy can run it well with no copies."""
-    dtype = problem.dtype
+    """The problem, perhaps folded, if one call of NumPy's runs it well."""
+    dtype, operands = _working_dtype(problem.dtype), (problem.a, problem.b)
     if not is_device_dtype(dtype):  # Objects and long doubles.
+        return problem
+    if dtype != problem.dtype and any(x.dtype != problem.dtype for x in operands):
+        return None  # They must be rounded to halves first.
+    elements = problem.count * sum(x.rows * x.cols for x in (*operands, problem.out))
+    if problem.k <= _SHORT_SUM and elements <= _FEW_ELEMENTS:
         return problem
 
     def is_ready(x: Matrices) -> bool:
-        return x.dtype == dtype and (
+        return (x.dtype == dtype or elements * dtype.itemsize <= _CAST_BYTES) and (
             dtype not in BLAS_DTYPES or suits_blas(x.rows, x.cols, x.row_stride, x.col_stride)
         )
 

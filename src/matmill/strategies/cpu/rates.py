@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from matmill.devices.cpu import Cpu
-from matmill.dtypes import HALVES, DType
+from matmill.dtypes import FLOAT16, HALVES, DType
 from matmill.problem import Matrices, Problem
 
 NUMPY_CALL = 1e-6
@@ -16,6 +16,7 @@ PYTHON_MULTIPLY = 4e-8
 _THREAD_BANDWIDTH = 25e9
 _MEMORY_BANDWIDTH = 150e9
 _FLOAT32_MULTIPLY = 1.4e-11  # On one thread, in BLAS.
+_FLOAT16_CAST = 2e-9  # NumPy converts these one at a time.
 _BLAS_GRAIN = 1 << 18  # The multiplications for which BLAS starts another thread.
 _LOOP_MULTIPLY = {"O": PYTHON_MULTIPLY, "f": 1e-9, "c": 2e-9}
 _CACHE_BYTES = 1 << 20
@@ -29,6 +30,13 @@ def memory_seconds(size: float, threads: float) -> float:
 def multiply_seconds(dtype: DType) -> float:
     """One multiplication on one thread, in a large BLAS product."""
     return _FLOAT32_MULTIPLY * dtype.itemsize / (2 if dtype.kind == "c" else 4)
+
+
+def cast_seconds(problem: Problem) -> float:
+    """For each element that is copied to the type of the arithmetic, or back."""
+    if FLOAT16 in (problem.dtype, problem.a.dtype):
+        return _FLOAT16_CAST
+    return (8 if problem.dtype in HALVES else 2 * problem.dtype.itemsize) * COPY_BYTE
 
 
 def blas_seconds(problem: Problem, dtype: DType, cpu: Cpu) -> float:

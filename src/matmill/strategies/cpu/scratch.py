@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from matmill.dtypes import DType
-from matmill.problem import Shape
+from matmill.problem import Shape, round_up
 from matmill.strategies.cpu.layouts import Array
 
 _LINE = 64
@@ -31,7 +31,7 @@ class Scratch:
             if self._used + size > self._block.size:
                 return np.empty(shape, dtype)
             place = self._places[name] = slice(self._used, self._used + size)
-            self._used += -(-size // _LINE) * _LINE
+            self._used += round_up(size, _LINE)
         return np.ndarray(shape, dtype, self._block, place.start)
 
     def like(self, name: str, x: Array, dtype: DType) -> Array:
