@@ -104,3 +104,15 @@ def test_a_broadcast_operand_is_never_expanded(target, dtype):
         tracemalloc.stop()
     assert peak < a.nbytes / 2
     assert (result == a[0, 0] @ b).all()
+
+
+def test_many_small_host_matrices_are_not_all_copied_at_once():
+    matrices = [np.full((45, 45), float(index % 7)) for index in range(7)] * 1500
+    tracemalloc.start()
+    try:
+        results = matmill.matmul_each(matrices, np.ones(45), device="cpu")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [result[0] for result in results] == [45.0 * (index % 7) for index in range(10_500)]
+    assert peak < 64 << 20

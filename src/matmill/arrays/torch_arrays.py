@@ -74,13 +74,13 @@ class TorchLibrary(Library):
         if forward_ad._current_level >= 0:
             return None
         try:
-            misalignments = [
-                (pointer or 0.5) % VECTOR_BYTES for pointer in map(self.pointer, arrays)
-            ]
+            pointers = list(map(self.pointer, arrays))
             names = layouts(arrays) if arrays else []
         except RuntimeError:
             return None
-        return None if names is None else zip(names, misalignments, strict=True)
+        if names is None or (all(pointers) and alignment_of(*pointers) == VECTOR_BYTES):
+            return names  # A name alone is quicker to look up.
+        return zip(names, [(pointer or 0.5) % VECTOR_BYTES for pointer in pointers], strict=True)
 
     def plain(self, array: Any) -> Any:
         if array.layout != torch.strided or array.is_nested:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -24,6 +24,7 @@ from matmill.strategies.cuda.grouped import grouped_launches
 
 _FEWEST_STACKED = 8
 _LARGEST_STACKED_BYTES = 16 << 10  # Copying a larger host matrix costs more than a call does.
+_STACK_BYTES = 16 << 20
 
 
 def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options) -> list[Any]:
@@ -72,7 +73,7 @@ def _run(
     if pairs.out and (safe := with_inputs_safe(pairs, kinds, lead, gpu)):
         return _run(safe, safe.kinds(options), lead, gpu, scalars, options)
 
-    def step(members: Sequence[int]) -> Callable[[], Iterable[Any]]:
+    def step(members: Sequence[int]) -> Callable[[], list[Any]]:
         kind = kinds[members[0]]
         if device and kind.launch:
             return lambda: _multiply_grouped(pairs, kinds, members, device, lead, scalars)
@@ -85,7 +86,13 @@ def _run(
             return lambda: _multiply_stacked(pairs, kind, members, scalars, options)
         small = max(kind.request.a.nbytes, kind.request.b.nbytes) <= _LARGEST_STACKED_BYTES
         if kind.launch and small and len(members) >= _FEWEST_STACKED and not pairs.out:
-            return lambda: _multiply_stacked(pairs, kind, members, scalars, options)
+            most = _STACK_BYTES // (kind.request.a.nbytes + kind.request.b.nbytes + 1)
+            stacks = [members[start : start + most] for start in range(0, len(members), most)]
+            return lambda: [
+                result
+                for stack in stacks
+                for result in _multiply_stacked(pairs, kind, stack, scalars, options)
+            ]
         job = find_job(*pairs[members[0]], options, lead, gpu)
         if isinstance(job, CheckedJob):
             for index in members:
@@ -96,6 +103,8 @@ def _run(
     shares = indices_by([x.launch or x.is_listed or x for x in kinds] if device else kinds)
     # All are planned first, so that a refusal comes before anything is written.
     steps = [(members, step(members)) for members in shares.values()]
+    if len(steps) == 1:
+        return steps[0][1]()
     results = [None] * len(kinds)
     for members, run in steps:
         for index, result in zip(members, run(), strict=True):
