@@ -18,7 +18,7 @@ from matmill.strategies.cuda.launches import (
     simplified,
     splits_to_try,
 )
-from matmill.strategies.cuda.rates import multiplies_per_clock, overlapped
+from matmill.strategies.cuda.rates import bytes_in_turn, multiplies_per_clock, overlapped
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,6 @@ def _seconds(tiling: Tiling, split: Split, gpu: Gpu) -> float:
     # However few blocks there are, a step waits for its slices, and a warp has a quarter of an SM.
     waves = ceil_div(blocks, gpu.multiprocessors * constants["BLOCKS_PER_SM"])
     waiting = waves * steps * (380 + 5.2 * arithmetic)
-    moving = 1.13 * p.stored_bytes / gpu.bandwidth
+    moving = 1.13 * bytes_in_turn(p, gpu) / gpu.bandwidth
     working = overlapped(busy / gpu.clock, waiting / gpu.clock, moving)
     return LAUNCH_SECONDS + working + split.seconds(gpu)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from matmill.devices.program import Gpu
 from matmill.dtypes import HALVES, DType, accumulator
+from matmill.problem import Problem
 
 _FULL_FLOAT64 = ((8, 0), (9, 0), (10, 0))  # Other cards have two float64 units to an SM.
 
@@ -15,6 +16,19 @@ _FULL_FLOAT64 = ((8, 0), (9, 0), (10, 0))  # Other cards have two float64 units 
 def overlapped(*times: float) -> float:
     """Of things that happen together: the longest, and more where another comes close to it."""
     return float(sum(time**3 for time in times) ** (1 / 3))
+
+
+def bytes_in_turn(p: Problem, gpu: Gpu) -> int:
+    """What goes to and from memory where the matrices are taken one after another.
+
+    A broadcast operand that outgrows the cache is read again for each of them.
+    """
+    operands = (
+        x.stored_bytes
+        * (p.count // x.distinct if x.stored_bytes / x.distinct > gpu.l2_bytes else 1)
+        for x in (p.a, p.b)
+    )
+    return sum(operands) + p.out.stored_bytes
 
 
 def multiplies_per_clock(dtype: DType, gpu: Gpu) -> float:

@@ -13,7 +13,8 @@ struct Axis {
   INLINE int lane() const { return threadIdx.x >> int(shift) & (lanes() - 1); }
 };
 
-// The blocks are numbered along N, then M, the batch, and the splits of K.
+// The blocks are numbered along N, then M, the batch, and the splits of K. With BATCH_FIRST, those
+// that read the same part of a shared operand run together instead, and find it in the cache.
 struct Layout {
   Axis m, n, k, batch;
   int64 across, down, groups;
@@ -89,13 +90,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     skinny(const __grid_constant__ Call call, const __grid_constant__ Problem p,
            const __grid_constant__ Layout layout) {
   await_earlier_kernels();
-  uint32 split = blockIdx.x;
+  uint32 split = blockIdx.x, group;
+  if constexpr (BATCH_FIRST) group = take(split, uint32(layout.groups));
   const int64 col = int64(take(split, uint32(layout.across))) * PATCH_N * layout.n.lanes() +
                     layout.n.lane() * Cols::RUN;
   const int64 row = int64(take(split, uint32(layout.down))) * PATCH_M * layout.m.lanes() +
                     layout.m.lane() * Rows::RUN;
-  const int64 matrix =
-      int64(take(split, uint32(layout.groups))) * layout.batch.lanes() + layout.batch.lane();
+  if constexpr (!BATCH_FIRST) group = take(split, uint32(layout.groups));
+  const int64 matrix = int64(group) * layout.batch.lanes() + layout.batch.lane();
   const Rows a(rows_of_a(call, p, matrix), row, p.m, layout.m);
   const Cols b(cols_of_b(call, p, matrix), col, p.n, layout.n);
 

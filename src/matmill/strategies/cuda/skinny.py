@@ -171,6 +171,8 @@ class _Layout:
         a, b = self.a, self.b
         constants = {"PATCH_M": a.patch, "PATCH_N": b.patch, "DEPTH": a.depth}
         constants |= {"IN_FLIGHT": self.in_flight, "BLOCKS_PER_SM": self.blocks_per_sm}
+        small, large = sorted((self.p.a, self.p.b), key=lambda x: x.stored_bytes)
+        constants["BATCH_FIRST"] = large.distinct == 1 < small.distinct
         for name, side in (("A", a), ("B", b)):
             constants |= {f"{name}_ALONG_K": side.along_k, f"{name}_WIDTH": side.width}
             constants[f"{name}_LOOSE"] = side.is_loose

@@ -11,7 +11,7 @@ from matmill.dtypes import FLOAT32, HALVES, is_integer
 from matmill.problem import VECTOR_BYTES, Problem, ceil_div, round_up
 from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
 from matmill.strategies.cuda.launches import LAUNCH_SECONDS, Split, simplified
-from matmill.strategies.cuda.rates import cublas_rate, overlapped
+from matmill.strategies.cuda.rates import bytes_in_turn, cublas_rate, overlapped
 from matmill.strategies.tensor_core.packing import Packing, Planes, as_stored
 from matmill.strategies.tensor_core.schemes import Scheme
 
@@ -118,7 +118,7 @@ def _seconds(p: Problem, gemm: Gemm, gpu: Gpu) -> float:
     elif is_unaligned and gemm.operand_dtype.name == "float64":
         rate /= 1.2
     storing = 1.2 if is_unaligned and size == 4 else 0.17 * is_unaligned
-    moving = (1.02 * p.stored_bytes + storing * p.out.stored_bytes) / gpu.bandwidth
+    moving = (1.02 * bytes_in_turn(p, gpu) + storing * p.out.stored_bytes) / gpu.bandwidth
     each_matrix = 830 * count / gpu.multiprocessors / gpu.clock
     long_sum = 0.075e-6 * math.sqrt(k)
     if count > 1 and not is_vector:  # In a batch it does not split K.

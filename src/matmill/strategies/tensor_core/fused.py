@@ -21,7 +21,12 @@ from matmill.strategies.cuda.launches import (
     simplified,
     splits_to_try,
 )
-from matmill.strategies.cuda.rates import overlapped, tensor_bytes_per_clock, unsplit_peak_rate
+from matmill.strategies.cuda.rates import (
+    bytes_in_turn,
+    overlapped,
+    tensor_bytes_per_clock,
+    unsplit_peak_rate,
+)
 from matmill.strategies.tensor_core.fused_feeds import (
     MMA_WORDS,
     Feed,
@@ -150,7 +155,7 @@ class _Block:
         waiting = ceil_div(tiles, self.resident) * (1.83 * warp + 1370 * by_sectors)
         lines = p.count * p.m * ceil_div(p.n, cols), p.count * p.n * ceil_div(p.m, rows)
         reread = sum(lines) * p.k * p.a.dtype.itemsize
-        moving = max(1.08 * p.stored_bytes, 0.56 * reread) + 130 * is_ragged * lines[0]
+        moving = max(1.08 * bytes_in_turn(p, gpu), 0.56 * reread) + 130 * is_ragged * lines[0]
         working = overlapped(busy / gpu.clock, waiting / gpu.clock, moving / gpu.bandwidth)
         # A near tie goes to cuBLAS, and more so on cards where this has not been measured.
         has_rival = gpu.has_cublas and not is_integer(p.dtype)
