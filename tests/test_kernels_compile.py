@@ -37,6 +37,7 @@ CASES = [
     (Skinny(), (16384, 16384), (16384,), "float32"),
     (Outer(), (4097, 3), (3, 4098), "float16"),
     (Tiny(), (10**6, 4, 4), (10**6, 4, 4), "float16"),
+    (Tiny(), (10**5, 23, 23), (10**5, 23, 23), "int8"),
     *((Fused(), *ODD_BATCH, dtype) for dtype in ("bool", "int32", "float16", "float32", "float64")),
     (Mma(), *SQUARE, "int32"),
     (Cublas(), (3, 1, 64, 64), (4, 64, 64), "complex128"),

@@ -146,7 +146,17 @@ def test_residues_cover_the_largest_sums(target, k, residues_at_any_size):
         ((301, 6, 12), (301, 12, 5), "int8", "rows"),
         ((301, 9, 8), (301, 8, 8), "uint8", "columns"),
         ((301, 7, 5), (301, 5, 9), "float16", "stepped"),
+        ((301, 23, 23), (301, 23, 23), "int8", "rows"),
+        ((301, 23, 21), (301, 21, 19), "uint8", "columns"),
+        ((301, 15, 14), (14, 31), "int8", "rows"),
         ((300, 7, 6), (300, 6, 5), "int8", "batch-last"),
+        ((300, 8, 8), (300, 8, 8), "int8", "batch-last"),
+        ((300, 22, 17), (300, 17, 23), "int8", "batch-last"),
+        ((301, 22, 23), (301, 23, 21), "uint8", "batch-last"),
+        ((300, 32, 32), (300, 32, 32), "int8", "batch-last"),
+        ((301, 20, 21), (301, 21, 20), "float32", "batch-last"),
+        ((300, 4, 4), (300, 4, 4), "float16", "batch-last"),
+        ((301, 23, 23), (301, 23, 23), "float16", "odd"),
         ((302, 23, 23), (302, 23, 23), "float16", "batch-last"),
         ((301, 17, 6), (301, 6, 3), "int16", "batch-last"),
         ((5, 61, 3, 3), (5, 61, 3, 3), "int8", "padded"),
@@ -244,3 +254,11 @@ def test_a_block_takes_tile_after_tile_where_the_grid_is_too_small(
 ):
     monkeypatch.setattr(launches, "MOST_BLOCKS", 2)
     target.check(random_values((130, 40), "int32"), random_values((40, 131), "int32", 1))
+
+
+@kernels
+@pytest.mark.parametrize("splits", [1, 3])
+def test_skinny_takes_a_batch_first_where_it_shares_the_large_operand(target, splits):
+    a, b = random_values((700, 300), "int32"), random_values((5, 300, 2), "int32", 1)
+    target.using(Skinny(splits)).check(a, b)
+    target.using(Skinny(splits)).check(b.mT, a.T)

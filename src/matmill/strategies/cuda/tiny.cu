@@ -8,16 +8,17 @@
 enum Order { DENSE, BY_MATRIX, BY_ELEMENT, SHARED };  // See tiny_staging.py.
 
 // A group of one array in shared memory. Each matrix is LINES lines of LENGTH elements, as in
-// memory; the pitches add padding against bank conflicts.
+// memory. The pitches and the SKEW pad it against bank conflicts, or to align narrow lines.
 template <class T, int LINES, int LENGTH, int ORDER, int WIDTH, bool LOOSE, int LINE_PITCH,
-          int MATRIX_PITCH, int ROOM>
+          int MATRIX_PITCH, int SKEW, int ROOM>
 struct alignas(16) Group {
   static constexpr int SIZE = LINES * LENGTH, MATRICES = ORDER == SHARED ? 1 : GROUP;
   static constexpr bool TABULATED = CROSSES_AXES && ORDER != DENSE && ORDER != SHARED;
   T elements[ROOM];
   int64 offsets[TABULATED ? GROUP : 1];  // So that no element costs a division.
 
-  INLINE T* matrix(int index) { return elements + (ORDER == SHARED ? 0 : index * MATRIX_PITCH); }
+  static INLINE int start(int index) { return index * MATRIX_PITCH + index / WIDTH * SKEW; }
+  INLINE T* matrix(int index) { return elements + (ORDER == SHARED ? 0 : start(index)); }
 
   INLINE void tabulate(const Problem& p, const Strides& strides, int64 first, int count) {
     for (int i = threadIdx.x; TABULATED && i < count; i += THREADS)
@@ -63,10 +64,11 @@ struct alignas(16) Group {
       const int64 apart = TABULATED ? 0 : strides.batch[BATCH_RANK - 1];
       there += index * apart + line * line_stride + along * (by_rows ? strides.col : strides.row);
       if (TABULATED && exists) there += offsets[index + (BY_LINES ? 0 : lap)];
-      T* here = elements + (index * MATRIX_PITCH + line * LINE_PITCH + along);
+      T* here = elements + (start(index) + line * LINE_PITCH + along);
       return {here + lap * (BY_LINES ? LINE_PITCH : MATRIX_PITCH),
               offset_by(there, int(BY_LINES ? line_stride : apart) * int(sizeof(T)), lap),
-              exists * WIDTH, lead < smaller(ABREAST, FAR - lap)};
+              exists * (LOOSE ? smaller(WIDTH, (BY_LINES ? count : LENGTH) - near) : WIDTH),
+              lead < smaller(ABREAST, FAR - lap)};
     }
   }
 
@@ -81,6 +83,7 @@ struct alignas(16) Group {
           copy_async<BYTES, ORDER == BY_ELEMENT>(m.here, m.there, m.valid * sizeof(T));
     } else {  // Many loads must be in flight before the first is waited for.
       using Moved = Vector<T, WIDTH>;
+      constexpr bool MAY_BE_SHORT = SCATTERED || (ORDER == DENSE ? SIZE : LENGTH) % WIDTH;
       constexpr int IN_FLIGHT = BYTES < 4 ? 32 : SCATTERED ? 16 : 4;
       UNROLL
       for (int first = 0; first < ROUNDS; first += IN_FLIGHT) {
@@ -90,7 +93,8 @@ struct alignas(16) Group {
           const Move m = move(first + i, from, strides, by_rows, count);
           const auto* source = reinterpret_cast<const Moved*>(m.there);
           if constexpr (BYTES < 4) held[i] = load_narrow_if(source, m.valid == WIDTH);
-          else if constexpr (LOOSE) held[i] = load_loose<WIDTH>(m.there, m.valid == WIDTH);
+          else if constexpr (LOOSE)
+            held[i] = load_loose<WIDTH>(m.there, m.valid > 0, MAY_BE_SHORT ? m.valid : WIDTH);
           else held[i] = m.valid == WIDTH ? load<WIDTH>(m.there) : Moved{};
         }
         UNROLL
@@ -99,7 +103,7 @@ struct alignas(16) Group {
           Moved moved;
           if constexpr (BYTES < 4) moved.words[0] = held[i];
           else moved = held[i];
-          if (m.valid % WIDTH) moved = load_some<WIDTH, true>(m.there, m.valid);
+          if (!LOOSE && m.valid % WIDTH) moved = load_some<WIDTH, true>(m.there, m.valid);
           if (!SCATTERED && m.has_room) store(m.here, moved);
           UNROLL
           for (int j = 0; SCATTERED && j < WIDTH; ++j)
@@ -119,12 +123,14 @@ struct alignas(16) Group {
 
 struct Shared {
   Group<A, A_ALONG_K ? M : K, A_ALONG_K ? K : M, A_ORDER, A_COPY, A_LOOSE, A_LINE_PITCH,
-        A_MATRIX_PITCH, A_ROOM>
+        A_MATRIX_PITCH, A_SKEW, A_ROOM>
       a;
   Group<B, B_ALONG_K ? N : K, B_ALONG_K ? K : N, B_ORDER, B_COPY, B_LOOSE, B_LINE_PITCH,
-        B_MATRIX_PITCH, B_ROOM>
+        B_MATRIX_PITCH, B_SKEW, B_ROOM>
       b;
-  Group<Out, M, N, OUT_ORDER, OUT_COPY, OUT_LOOSE, OUT_LINE_PITCH, OUT_MATRIX_PITCH, OUT_ROOM> out;
+  Group<Out, M, N, OUT_ORDER, OUT_COPY, OUT_LOOSE, OUT_LINE_PITCH, OUT_MATRIX_PITCH, OUT_SKEW,
+        OUT_ROOM>
+      out;
 };
 
 using Rows = Runs<A, PATCH_M, DEPTH, A_ALONG_K, A_WIDTH>;
@@ -142,23 +148,38 @@ INLINE Mine read_lines(const T* matrix, int lane, int lanes, int k) {
   return mine;
 }
 
-// Bytes are multiplied four at a time, where K allows.
+// The bytes of one line from `k` to `k + 3`.
+template <class T, int LINES, bool ALONG_K, int WIDTH>
+INLINE uint32 four(const Runs<T, LINES, DEPTH, ALONG_K, WIDTH>& lines, int line, int k) {
+  if constexpr (WIDTH < 4) {
+    Vector<T, 4> bytes = {};
+    UNROLL
+    for (int i = 0; i < 4; ++i) bytes.set(i, lines.at(line, k + i));
+    return bytes.words[0];
+  } else if constexpr (ALONG_K) {
+    return lines.runs[line].vectors[0][k / WIDTH].words[k % WIDTH / 4];
+  } else {
+    uint32 words[4];
+    UNROLL
+    for (int i = 0; i < 4; ++i)
+      words[i] = lines.runs[line / WIDTH].vectors[k + i][0].words[line % WIDTH / 4];
+    return gather_bytes(words, line % 4);
+  }
+}
+
+// Bytes may be multiplied four at a time. Those past the `left` that K still has count as zero.
 template <class Total>
-INLINE void multiply_lines(Total (&sums)[PATCH_M][PATCH_N], const Rows& x, const Cols& y) {
+INLINE void multiply_lines(Total (&sums)[PATCH_M][PATCH_N], const Rows& x, const Cols& y,
+                           int left) {
   if constexpr (BY_FOURS) {
-    const auto four = [](const auto& lines, int line, int k) {
-      Vector<decltype(lines.at(0, 0)), 4> bytes = {};
-      UNROLL
-      for (int i = 0; i < 4; ++i) bytes.set(i, lines.at(line, k + i));
-      return bytes.words[0];
-    };
     UNROLL
     for (int k = 0; k < DEPTH; k += 4) {
+      const uint32 kept = ~0u >> 8 * larger(0, k + 4 - left);
       UNROLL
       for (int i = 0; i < PATCH_M * PATCH_N; ++i) {
         Total& sum = sums[i / PATCH_N][i % PATCH_N];
         sum = dot_bytes<is_signed<A>, is_signed<B>>(four(x, i / PATCH_N, k),
-                                                    four(y, i % PATCH_N, k), sum);
+                                                    four(y, i % PATCH_N, k) & kept, sum);
       }
     }
   } else {
@@ -173,20 +194,19 @@ INLINE void multiply_patch(const Call& call, const A* a, const B* b, Out* out, i
   UNROLL
   for (int k = 0; k < K; k += DEPTH)
     multiply_lines(sums, read_lines<Rows, A_ALONG_K, A_LINE_PITCH>(a, down, DOWN, k),
-                   read_lines<Cols, B_ALONG_K, B_LINE_PITCH>(b, across, ACROSS, k));
+                   read_lines<Cols, B_ALONG_K, B_LINE_PITCH>(b, across, ACROSS, k), K - k);
 
-  constexpr int WIDTH = smaller<int>(Cols::RUN, 16 / sizeof(Out));
   UNROLL
   for (int i = 0; i < PATCH_M; ++i) {
     UNROLL
-    for (int j = 0; j < PATCH_N; j += WIDTH) {
+    for (int j = 0; j < PATCH_N; j += OUT_RUN) {
       const int row = Rows::position(i, down, DOWN), col = Cols::position(j, across, ACROSS);
       if ((M % PATCH_M && row >= M) || (N % PATCH_N && col >= N)) continue;
       Out* to = out + row * OUT_LINE_PITCH + col;
-      Vector<Out, WIDTH> old = {}, values = {};
-      if constexpr (HAS_BETA) old = load<WIDTH>(to);
+      Vector<Out, OUT_RUN> old = {}, values = {};
+      if constexpr (HAS_BETA) old = load<OUT_RUN>(to);
       UNROLL
-      for (int e = 0; e < WIDTH; ++e) values.set(e, finish(call, sums[i][j + e], old[e]));
+      for (int e = 0; e < OUT_RUN; ++e) values.set(e, finish(call, sums[i][j + e], old[e]));
       store(to, values);
     }
   }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -52,24 +53,35 @@ class _Layout:
     rows: int
     cols: int
 
-    @property
-    def depth(self) -> int:
-        return math.gcd(self.p.k, 8)
-
     @functools.cached_property
     def by_fours(self) -> bool:
+        """Whether bytes are multiplied four at a time."""
         p = self.p
         are_bytes = all(x.dtype.name in ("int8", "uint8") for x in (p.a, p.b))
-        return are_bytes and p.dtype.kind in "iu" and p.sum_dtype.itemsize == 4 and p.k % 4 == 0
+        in_words = p.k % 4 == 0 or any(x.realigned for x in self.stagings)
+        return are_bytes and p.dtype.kind in "iu" and p.sum_dtype.itemsize == 4 and in_words
 
     @property
+    def k(self) -> int:
+        return round_up(self.p.k, 4) if self.by_fours else self.p.k
+
+    @property
+    def depth(self) -> int:
+        return math.gcd(self.k, 8)
+
+    @functools.cached_property
     def along_k(self) -> tuple[bool, bool]:
-        return self.p.a.is_row_major, self.p.b.T.is_row_major
+        return _is_along_k(self.p.a), _is_along_k(self.p.b.T)
 
     @functools.cached_property
     def widths(self) -> list[int]:
         sides = zip(self.stagings, self.along_k, (self.rows, self.cols), strict=False)
         return [x.read_width(self.depth if along else lines) for x, along, lines in sides]
+
+    @property
+    def run(self) -> int:
+        """A thread's results that are neighbours in a row."""
+        return 1 if self.along_k[1] else self.widths[1]
 
     @functools.cached_property
     def patches(self) -> int:
@@ -89,6 +101,13 @@ class _Layout:
     @property
     def threads(self) -> int:
         return min(_MOST_THREADS, round_up(self.group * self.patches, 32))
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """At least. Left more registers, the compiler would fill them with bytes read early."""
+        is_light = self.by_fours and all(x.order != Order.BY_ELEMENT for x in self.stagings)
+        fitting = self.gpu.shared_bytes // self.shared_bytes if is_light else 0
+        return min(16, max(640 // self.threads, min(fitting, 960 // self.threads)))
 
     @property
     def shared_bytes(self) -> int:
@@ -111,17 +130,18 @@ class _Layout:
             places = [
                 (t[0], t[side + 1], 0) if along else (t[0], 0, t[side + 1] * width) for t in lanes
             ]
-            passes += staging.passes(places, width) * lines * p.k / width
+            passes += staging.passes(places, width) * lines * self.k / width
             is_ready = staging.x.dtype.itemsize >= 4 or (self.by_fours and along)
-            conversions += 0 if is_ready else lines * p.k / 2
-        run = 1 if self.along_k[1] else self.widths[1]
-        stored = [(matrix, row, col * run) for matrix, row, col in lanes]
-        width = self.stagings[2].read_width(run)
+            conversions += 0 if is_ready else lines * self.k / 2
+        stored = [(matrix, row, col * self.run) for matrix, row, col in lanes]
+        width = self.stagings[2].read_width(self.run)
         passes += self.stagings[2].passes(stored, width) * self.rows * self.cols / width
-        arithmetic = 32 * self.rows * self.cols * p.k / multiplies_per_clock(p.sum_dtype, self.gpu)
+        arithmetic = (
+            32 * self.rows * self.cols * self.k / multiplies_per_clock(p.sum_dtype, self.gpu)
+        )
         arithmetic /= 4 if self.by_fours else 1
         warps = ceil_div(self.group * self.patches, 32)
-        copies = self.group * sum(x.copy_clocks() for x in self.stagings)
+        copies = self.group * sum(x.copy_clocks(self.group) for x in self.stagings)
         sharing, issuing = warps * passes + copies, warps * (arithmetic + conversions + 10)
         return max(sharing, issuing) + 0.5 * min(sharing, issuing)
 
@@ -131,7 +151,8 @@ class _Layout:
         moving = self.p.stored_bytes / self.gpu.bandwidth
         busy = ceil_div(self.blocks, self.gpu.multiprocessors) * self.clocks / self.gpu.clock
         # Padding keeps the copies from being asynchronous, so it must earn its place.
-        return max(moving * (1.05 if self.stagings[0].padded else 1), busy)
+        is_padded = any(x.padded or x.realigned for x in self.stagings)
+        return max(moving * (1.05 if is_padded else 1), busy)
 
     @property
     def seconds(self) -> float:
@@ -151,7 +172,8 @@ class _Layout:
         constants: dict[str, Constant] = {"M": p.m, "N": p.n, "K": p.k, "DEPTH": self.depth}
         constants |= {"PATCH_M": self.rows, "PATCH_N": self.cols, "GROUP": self.group}
         constants |= {"CROSSES_AXES": self.stagings[0].crosses_axes, "BY_FOURS": self.by_fours}
-        constants["BLOCKS_PER_SM"] = min(16, 640 // self.threads)
+        constants["OUT_RUN"] = self.stagings[2].read_width(self.run)
+        constants["BLOCKS_PER_SM"] = self.blocks_per_sm
         for name, along, width in zip("AB", self.along_k, self.widths, strict=True):
             constants |= {f"{name}_ALONG_K": along, f"{name}_WIDTH": width}
         for name, staging in zip(("A", "B", "OUT"), self.stagings, strict=True):
@@ -164,8 +186,8 @@ class _Layout:
 
 def _layouts(p: Problem, gpu: Gpu) -> Iterator[_Layout]:
     crosses_axes = len(p.batch) > 1 and p.batch[-1] < _SHORTEST_WALKED_AXIS
-    arrays = p.a if p.a.is_row_major else p.a.T, p.b.T if p.b.T.is_row_major else p.b, p.out
-    if any(Staging(x, crosses_axes, False, False).lap_bytes >= 2**31 for x in arrays):
+    arrays = *(x if _is_along_k(x) else x.T for x in (p.a, p.b.T)), p.out
+    if any(Staging(x, crosses_axes).lap_bytes >= 2**31 for x in arrays):
         raise UnsuitableError("it counts some strides in 32 bits")
     most_sums = _SUM_REGISTERS * 4 // p.sum_dtype.itemsize
     # A longer side that makes no fewer patches only wastes sums, unless it allows wider reads.
@@ -177,12 +199,29 @@ def _layouts(p: Problem, gpu: Gpu) -> Iterator[_Layout]:
         ]
         for side in (p.m, p.n)
     )
-    for padded in (False, True):
-        a, b, out = (Staging(x, crosses_axes, padded, i < 2) for i, x in enumerate(arrays))
+    for stagings in _stagings(arrays, crosses_axes):
         for patch in ((i, j) for i in rows for j in cols if i * j <= most_sums):
-            layout = _Layout(p, gpu, (a, b, out), *patch)
+            layout = _Layout(p, gpu, stagings, *patch)
             if patch == (1, 1) or layout.patches * _BYTES_PER_THREAD >= layout.bytes_each:
                 yield layout
+
+
+def _stagings(
+    arrays: tuple[Matrices, ...], crosses_axes: bool
+) -> Iterator[tuple[Staging, Staging, Staging]]:
+    ragged = tuple(Staging(x, crosses_axes).is_ragged for x in arrays[:2])
+    for padded, realigned in itertools.product((False, True), sorted({(False, False), ragged})):
+        a, b = (Staging(arrays[i], crosses_axes, padded, True, realigned[i]) for i in range(2))
+        yield a, b, Staging(arrays[2], crosses_axes, padded)
+
+
+def _is_along_k(x: Matrices) -> bool:
+    """How an operand, with K as its columns, lies in shared memory.
+
+    That is as in memory. But where the batch is innermost it is free, and bytes are best along K.
+    """
+    is_free = 0 < abs(x.batch_strides[-1]) < min(abs(x.row_stride), abs(x.col_stride))
+    return x.is_row_major or (is_free and x.dtype.itemsize == 1)
 
 
 def _as_tiny_batch(p: Problem) -> Problem:

@@ -34,8 +34,9 @@ class Order(IntEnum):
 class Staging:
     x: Matrices  # With its contiguous axis last.
     crosses_axes: bool  # Whether a group may run on from the last batch axis into the others.
-    padded: bool
-    is_operand: bool
+    padded: bool = False
+    is_operand: bool = False
+    realigned: bool = False  # Each line is moved by itself, and begins a word.
 
     @functools.cached_property
     def order(self) -> Order:
@@ -45,20 +46,39 @@ class Staging:
             return Order.SHARED
         dense = dense_strides(x.batch[walked], x.rows * x.cols)
         whole = (x.row_stride, x.col_stride) == (x.cols * (x.rows > 1), int(x.cols > 1))
-        if whole and x.batch_strides[walked] == dense:
+        if whole and x.batch_strides[walked] == dense and not self.realigned:
             return Order.DENSE
         innermost = abs(x.batch_strides[-1])
         return Order.BY_ELEMENT if 0 < innermost < abs(x.col_stride) else Order.BY_MATRIX
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether realigning its lines would turn narrow loads, of either memory, into words."""
+        x = self.x
+        if not self._bytes(1) < 4 < self._bytes(x.cols):
+            return False
+        has_gaps = self.order != Order.DENSE and x.col_stride == 1
+        is_read_singly = self._bytes(1) == 1 and x.cols % 4 > 0
+        return is_read_singly or (has_gaps and self._bytes(self._aligned_width) < 4)
+
     @functools.cached_property
     def is_loose(self) -> bool:
         """Whether it is loaded as the words that hold it, since it is not aligned even to those."""
-        is_dense = self.is_operand and self.order == Order.DENSE
-        return is_dense and self._bytes(self._aligned_width) < 4
+        by_lines = self.realigned and self.x.col_stride == 1
+        has_runs = self.order == Order.DENSE or self._is_scattered or by_lines
+        return self.is_operand and has_runs and self._bytes(self._aligned_width) < 4
 
     @functools.cached_property
     def copy_width(self) -> int:
-        return VECTOR_BYTES // self.x.dtype.itemsize if self.is_loose else self._aligned_width
+        if not self.is_loose:
+            return self._aligned_width
+        run = 4 if self._is_scattered else 0 if self.order == Order.DENSE else self._length
+        return alignment_of(self._bytes(run)) // self.x.dtype.itemsize
+
+    @functools.cached_property
+    def _length(self) -> int:
+        """Of a line in shared memory."""
+        return round_up(self.x.cols, 4 // self.x.dtype.itemsize if self.realigned else 1)
 
     @functools.cached_property
     def _aligned_width(self) -> int:
@@ -76,19 +96,28 @@ class Staging:
     @property
     def _is_scattered(self) -> bool:
         """Whether one load may take a narrow element for each of several matrices."""
-        x, size = self.x, self.x.rows * self.x.cols
-        is_across = self.order == Order.BY_ELEMENT and x.batch_strides[-1] == 1
-        # Many small matrices, whole vectors apart, would meet in the same banks.
-        repays = self._bytes(1) < 4 and (size >= 256 or self._bytes(size) % VECTOR_BYTES > 0)
-        return is_across and repays and self.is_operand and not self.crosses_axes
+        is_across = self.order == Order.BY_ELEMENT and self.x.batch_strides[-1] == 1
+        return is_across and self._bytes(1) < 4 and self.is_operand and not self.crosses_axes
 
     @functools.cached_property
     def line_pitch(self) -> int:
-        return self._spread(self.x.cols) if self._bytes(self.x.cols) >= 64 else self.x.cols
+        return self._spread(self._length) if self._bytes(self._length) >= 64 else self._length
 
     @functools.cached_property
     def matrix_pitch(self) -> int:
         return self._spread(self.x.rows * self.line_pitch)
+
+    @functools.cached_property
+    def _skew(self) -> int:
+        """Padding after the matrices of each load, or neighbouring threads would share banks."""
+        apart = self._bytes(self.copy_width * self.matrix_pitch)
+        is_needed = self._is_scattered and self.copy_width > 1 and apart % (2 * VECTOR_BYTES) == 0
+        return is_needed * VECTOR_BYTES // self.x.dtype.itemsize
+
+    def _start(self, matrix: int) -> int:
+        if self.order == Order.SHARED:
+            return 0
+        return matrix * self.matrix_pitch + matrix // self.copy_width * self._skew
 
     def _spread(self, elements: int) -> int:
         """Threads an even number of vectors apart would meet in the same banks."""
@@ -111,15 +140,17 @@ class Staging:
     @property
     def group_multiple(self) -> int:
         """Groups begin on whole vectors, and take whole sectors where the batch is innermost."""
-        if self.order == Order.BY_ELEMENT:
-            return SECTOR_BYTES // self.x.dtype.itemsize
-        return self.copy_width // math.gcd(self.copy_width, self.x.rows * self.x.cols)
+        size = self.x.rows * self._length
+        if self.order != Order.BY_ELEMENT:
+            return self.copy_width // math.gcd(self.copy_width, size)
+        # Of large matrices, half a sector leaves room for more blocks. Loose bytes would read both.
+        is_halved = self.is_operand and size > 384 and not (self.is_loose and self._bytes(1) == 1)
+        return (SECTOR_BYTES >> is_halved) // self.x.dtype.itemsize
 
     def room(self, group: int) -> int:
         """Elements, with space for the last patch to overhang."""
-        matrices = 1 if self.order == Order.SHARED else group
         overhang = LONGEST_PATCH * (self.line_pitch + 1)
-        return round_up(matrices * self.matrix_pitch + overhang, VECTOR_BYTES)
+        return round_up(self._start(group - 1) + self.matrix_pitch + overhang, VECTOR_BYTES)
 
     def shared_bytes(self, group: int) -> int:
         tabulated = self.crosses_axes and self.order in (Order.BY_MATRIX, Order.BY_ELEMENT)
@@ -127,24 +158,24 @@ class Staging:
 
     def read_width(self, most: int) -> int:
         """For shared memory: what divides both a line and `most`."""
-        return math.gcd(VECTOR_BYTES // self.x.dtype.itemsize, self.x.cols, most)
+        return math.gcd(VECTOR_BYTES // self.x.dtype.itemsize, self._length, most)
 
     def passes(self, places: list[tuple[int, int, int]], width: int) -> int:
         """Of shared memory, for a warp's access at these (matrix, line, position along it)."""
         size = self._bytes(width)
-        apart = 0 if self.order == Order.SHARED else self.matrix_pitch
-        starts = [matrix * apart + line * self.line_pitch + at for matrix, line, at in places]
+        starts = [self._start(matrix) + line * self.line_pitch + at for matrix, line, at in places]
         return _passes(tuple(self._bytes(start) // max(4, size) for start in starts), max(4, size))
 
-    def copy_clocks(self) -> float:
+    def copy_clocks(self, group: int) -> float:
         """Of the load and store unit, to move one matrix in or out."""
         if self.order == Order.SHARED:
             return 0.0
-        lanes = [(lane, 0, 0) for lane in range(32)]
+        step = self.copy_width if self._is_scattered else 1
+        abreast = group // step if step > 1 else 32
+        lanes = [(lane % abreast * step, 0, lane // abreast) for lane in range(32)]
         each = self.passes(lanes, 1) if self.order == Order.BY_ELEMENT else 1
-        vectors = self.x.rows * self.x.cols / self.copy_width
-        each *= self.copy_width if self._is_scattered else 1
-        return vectors / 32 * (each + max(1, self._bytes(self.copy_width) / 4))
+        vectors = self.x.rows * self._length / self.copy_width
+        return vectors / 32 * (each * step + max(1, self._bytes(self.copy_width) / 4))
 
     def constants(self, name: str, group: int) -> dict[str, Constant]:
         return {
@@ -153,6 +184,7 @@ class Staging:
             f"{name}_LOOSE": self.is_loose,
             f"{name}_LINE_PITCH": self.line_pitch,
             f"{name}_MATRIX_PITCH": self.matrix_pitch,
+            f"{name}_SKEW": self._skew,
             f"{name}_ROOM": self.room(group),
         }
 

@@ -46,15 +46,17 @@ INLINE void store(T* to, const Vector<T, N>& values) {
 
 // Narrow elements from any address, as the aligned words that hold them, shifted into place.
 // Zeros unless `inside`: a branch round the whole would wait for each load before the next.
+// Words that hold none of the first `valid` are not read.
 template <int N, class T>
-INLINE Vector<T, N> load_loose(const T* from, bool inside) {
+INLINE Vector<T, N> load_loose(const T* from, bool inside, int valid = N) {
   constexpr int WORDS = N * sizeof(T) / 4;
   const int skipped = reinterpret_cast<uint64>(from) % 4;
   const auto* first =
       reinterpret_cast<const uint32*>(reinterpret_cast<const uint8*>(from) - skipped);
   uint32 words[WORDS + 1];
   UNROLL
-  for (int i = 0; i <= WORDS; ++i) words[i] = inside && (i < WORDS || skipped) ? first[i] : 0;
+  for (int i = 0; i <= WORDS; ++i)
+    words[i] = inside && (i == 0 || 4 * i - skipped < valid * int(sizeof(T))) ? first[i] : 0;
   Vector<T, N> values;
   UNROLL
   for (int i = 0; i < WORDS; ++i)
@@ -79,6 +81,13 @@ INLINE void store_some(T* to, const Vector<T, N>& values, int valid) {
   UNROLL
   for (int i = 0; i < N - 1; ++i)
     if (i < valid) to[i] = values[i];
+}
+
+// The same byte of each of four words. Bytes 0 and 1 share two of their three steps, as do 2 and 3.
+INLINE uint32 gather_bytes(const uint32 (&words)[4], int byte) {
+  const int pair = byte & 2 ? 0x7362 : 0x5140;
+  return __byte_perm(__byte_perm(words[0], words[1], pair), __byte_perm(words[2], words[3], pair),
+                     byte % 2 ? 0x7632 : 0x5410);
 }
 
 // How many of `most` positions from `first` lie before `end`.

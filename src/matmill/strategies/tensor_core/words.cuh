@@ -23,16 +23,13 @@ struct LimbWords {
     INLINE bool outlier() const { return bits > 255; }
   };
 
-  // Planes share the first two permutations in pairs.
   template <class T>
   static INLINE Word cut(const T (&elements)[PER_WORD], int plane) {
     const auto holder = [&](int i) -> uint32 {
       if constexpr (sizeof(T) == 8) return elements[i] >> plane / 4 * 32;
       else return same_bytes<Unsigned<sizeof(T)>>(elements[i]);
     };
-    const int bytes = plane & 2 ? 0x7362 : 0x5140;
-    return __byte_perm(__byte_perm(holder(0), holder(1), bytes),
-                       __byte_perm(holder(2), holder(3), bytes), plane % 2 ? 0x7632 : 0x5410);
+    return gather_bytes({holder(0), holder(1), holder(2), holder(3)}, plane % 4);
   }
 
   template <class X, class Y>
