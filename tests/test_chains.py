@@ -212,3 +212,21 @@ def test_the_power_0_has_a_gradient_of_zero(torch, dtype):
     total = matmill.matrix_power(a, 0).sum().real
     total.backward()
     assert (total.item(), a.grad.any().item()) == (6, False)
+
+
+@libraries
+@pytest.mark.parametrize("has_out", [False, True])
+def test_the_first_power_keeps_every_bit_whatever_the_options(target, has_out):
+    values = np.array([[complex(np.inf, 0), complex(-0.0, -0.0)], [1, 2j]])
+    a = target.put(values).array
+    result = matmill.matrix_power(a, 1, out=a if has_out else None, overflow="raise")
+    assert to_numpy(result).tobytes() == values.tobytes()
+    assert (result is a) == has_out
+    with pytest.raises(ValueError, match="precision"):
+        matmill.matrix_power(a, 1, precision="low")
+
+
+def test_a_chain_takes_out_as_a_tuple_of_one():
+    out = np.empty((2, 2), np.int64)
+    assert matmill.matrix_power(FIBONACCI.astype(np.int8), 20, out=(out,), modulus=10**6) is out
+    assert out[0, 1] == 6765

@@ -83,7 +83,7 @@ def matmul(
         has_alpha, has_beta,
     )  # fmt: skip
     return execute.multiply(
-        a, b, out if out is None else _single(out), scalars, stream, options, _on_miss
+        a, b, out if out is None else single_out(out), scalars, stream, options, _on_miss
     )
 
 
@@ -117,7 +117,7 @@ def plan(
     **options: Unpack[MatmulOptions],
 ) -> Plan:
     """What `matmul` would do with the same arguments. Print it to see why; call it to run it."""
-    job = execute.plan(a, b, _single(out), *_parse(out, options)).current
+    job = execute.plan(a, b, single_out(out), *_parse(out, options)).current
     return Plan(job, (a, b, out), {**options, "device": job.device_name})
 
 
@@ -132,7 +132,7 @@ def _parse(out: Any, options: MatmulOptions) -> tuple[Scalars, Any, Options]:
     return scalars, stream, Given(**given, has_alpha=effects[0], has_beta=effects[1])
 
 
-def _single(out: Any) -> Any:
+def single_out(out: Any) -> Any:
     """NumPy also takes `out` as a tuple of one."""
     return out[0] if type(out) is tuple and len(out) == 1 else out
 

@@ -14,7 +14,7 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from matmill.api import MatmulOptions, matmul
+from matmill.api import MatmulOptions, matmul, single_out
 from matmill.arrays import as_dtype, foreign, library_of, stream_handle
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import DType, is_integer, result_dtype
@@ -30,7 +30,7 @@ def matrix_power(a: Any, n: int, *, out: Any = None, **options: Unpack[MatmulOpt
     The options are `matmul`'s. `out`, `alpha` and `beta` apply to the last product, and the rest
     to every one. No power above the n-th is formed.
     """
-    a = _as_array(a)
+    a, out = _as_array(a), single_out(out)
     check_square(tuple(a.shape))
     try:
         n = operator.index(n)
@@ -39,7 +39,7 @@ def matrix_power(a: Any, n: int, *, out: Any = None, **options: Unpack[MatmulOpt
     if n < 0:
         raise ValueError(f"the exponent is {n}, and must be at least 0: invert the matrix first")
     if n < 2:
-        return _copied(a, n == 0, out, options)
+        return _copied(a, out, options) if n else _times_one(a, True, out, options)
     exponents = [n]  # Each is one more than the next, or twice it.
     while (last := exponents[-1]) > 2:
         exponents.append(last - 1 if last % 2 else last // 2)
@@ -55,7 +55,7 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     The first and the last may be vectors. Every product is taken in the type of the whole, so
     integers do not depend on the order. The options are as for `matrix_power`.
     """
-    factors = [_as_array(x) for x in arrays]
+    factors, out = [_as_array(x) for x in arrays], single_out(out)
     shapes = [tuple(x.shape) for x in factors]
     chain_shape(shapes)
     if options.get("dtype") is None and any(x.dtype != factors[0].dtype for x in factors):
@@ -148,13 +148,26 @@ def _inner_product(name: str, a: Any, b: Any, options: MatmulOptions) -> Any:
         raise
 
 
-def _copied(a: Any, as_identity: bool, out: Any, options: MatmulOptions) -> Any:
-    """Each element times one, so that every option holds and an Inf spoils no neighbour."""
-    if not (as_identity or options) and out is None:  # Multiplying would spoil -0.0 and Inf + 0j.
-        if hasattr(a, "clone"):
-            return a.clone()
-        if hasattr(a, "copy") and _dtype_of(a).kind in "fc":
-            return a.copy()
+def _copied(a: Any, out: Any, options: MatmulOptions) -> Any:
+    """The first power. Unscaled floats are copied: multiplying would spoil -0.0 and Inf + 0j."""
+    copy = getattr(a, "clone", None) or getattr(a, "copy", None)
+    if copy and out is None and not options and hasattr(a, "clone"):
+        return copy()  # torch.compile can trace this much.
+    dtype, asked = _dtype_of(a), as_dtype(options.get("dtype"))
+    is_kept = options.get("alpha", 1) == 1 and options.get("beta", 0) == 0
+    is_kept &= not is_integer(dtype) and (asked is None or asked == dtype)
+    if not (copy and is_kept and (out is None or isinstance(out, type(a)))):
+        return _times_one(a, False, out, options)
+    with _on_stream(a, options.get("stream")):
+        exact = copy()
+        _times_one(a, False, out, options)  # For its checks of the options and of out.
+        if out is not None and out.dtype == a.dtype:
+            out[...] = exact
+    return exact if out is None else out
+
+
+def _times_one(a: Any, as_identity: bool, out: Any, options: MatmulOptions) -> Any:
+    """Each element by itself, so that every option holds and an Inf spoils no neighbour."""
     with _on_stream(a, options.get("stream")):
         one = _identity(a, (1, 1))[0, :]
         source = _identity(a, tuple(a.shape)) if as_identity else a
