@@ -169,3 +169,10 @@ def test_blocks_are_multiplied_on_the_device_named(target, options):
     expected = true % options.get("modulus", 2**32)
     result = product(a, b, (11, 16), device=target.device, strategy="general", **options)
     np.testing.assert_array_equal(result.view(np.uint32), expected)
+
+
+@pytest.mark.parametrize("chunks", [((0, 1), (3,)), ((1,), (0, 3, 0))])
+def test_empty_chunks_beside_an_axis_of_one(chunks):
+    row = da.from_array(np.array([[1, 2, 3]]), chunks)
+    assert matmill.matmul(row, row.T).compute().tolist() == [[14]]
+    assert matmill.matmul(row.T, row).compute().tolist() == [[1, 2, 3], [2, 4, 6], [3, 6, 9]]

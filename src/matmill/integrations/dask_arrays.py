@@ -41,7 +41,8 @@ def _as_dask(x: Any) -> Any:
     array = x if isinstance(x, da.Array) else da.from_array(NUMPY.plain(x))
     if np.isnan(array.shape).any():
         raise ValueError("a Dask array's chunk sizes are unknown: call its compute_chunk_sizes()")
-    return array
+    # An empty chunk would keep an axis of one from being broadcast.
+    return array.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in array.chunks))
 
 
 def _graph(a: Any, b: Any, blocks: BlockProduct) -> Any:
