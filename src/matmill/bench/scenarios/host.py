@@ -25,7 +25,7 @@ from matmill.execute.challenge import settle
 
 _SLOW_SECONDS = 1.0
 # After a product this long, BLAS's threads spin, and would slow the threads that feed the GPU.
-_THREADED_SECONDS, _SPIN_SECONDS = 2e-4, 0.12
+_THREADED_SECONDS, _SPIN_SECONDS = 2e-4, 0.15
 _DRAWN_AT_ONCE = 1 << 20
 
 
