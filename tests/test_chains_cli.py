@@ -78,3 +78,33 @@ def test_bad_input_writes_nothing(command, line, phrase):
     status, out, err = command(f"{name} -o result.npy {rest}")
     assert (status, out, Path("result.npy").exists()) == (2, "", False)
     assert phrase in err
+
+
+def test_each_file_may_have_its_own_decimal_mark(command):
+    Path("c.csv").write_text("1,250;2\n")
+    assert command("multiply c.csv f.csv --decimal comma,point") == (0, "3.25,1.25\n", "")
+    assert command("multiply c.csv f.csv --decimal comma,dot")[0] == 2
+
+
+@pytest.mark.parametrize("stored", ["int8", ">i8"])
+def test_signed_files_wrap_into_an_unsigned_type(command, stored):
+    np.save("s.npy", np.array([[-1, 0], [2, -3]], stored))
+    assert command("multiply s.npy f.csv --dtype uint16 --overflow wrap -o o.npy")[0] == 0
+    assert np.load("o.npy").tolist() == [[65535, 65535], [65535, 2]]
+    assert command("verify s.npy f.csv o.npy --dtype uint16")[0] == 0
+    assert command("multiply s.npy f.csv --dtype uint16")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("cell", "dtype"), [(-1, "uint64"), (2**64 - 1, "uint8"), (300.0, "int16")]
+)
+def test_with_a_modulus_text_need_not_fit_the_type(command, cell, dtype):
+    Path("x.csv").write_text(f"{cell}\n")
+    printed = f"{int(cell) ** 3 % 251}\n"
+    assert command(f"power x.csv 3 --modulus 251 --dtype {dtype}") == (0, printed, "")
+
+
+def test_a_named_type_brings_no_note_about_uint64(command):
+    np.save("u.npy", np.ones((1, 2), np.uint64))
+    np.save("s.npy", np.ones((2, 1), np.int64))
+    assert command("multiply u.npy s.npy --dtype int64") == (0, "2\n", "")

@@ -65,6 +65,9 @@ def test_ordinary_forms(load, content):
         (",x,y,z\n0,1.5,-2,3\n1,4,5000,0.25\n", "row labels"),
         (",0,1,2\n0,1.5,-2,3\n1,4,5000,0.25\n", "row labels"),
         (",10,20,30\na,1.5,-2,3\nb,4,5000,0.25\n", "line 1"),
+        ('"x" "y" "z"\n"3" 1.5 -2 3\n"7" 4 5000 0.25\n', "row labels"),
+        (CSV + ",,\n", "empty rows (first: line 3)"),
+        ("€ x;y;z\n1,5;-2;3\n4;5\u00a0000;0,25\n".encode("cp1252"), "line 1"),
         ("a 1,5 -2,0 3,0\nb 4,0 5000,0 0,25\n", "row labels"),
     ],
 )
@@ -104,7 +107,12 @@ def test_what_is_skipped_is_mentioned(load, content, mention):
         ("1,5;2.5\n", 1, 2, "another decimal mark"),
         ("1,500\n2,000\n", 2, 2, "take out that comma"),
         (",x,y\n7,1,2\n3,3,4\n", 2, 1, "may be row labels"),
-        ('"x" "y"\n"1" 5 6\n"2" 7 8\n', 2, 1, "may be row labels"),
+        ("x y\n1 5 6\n2 7 8\n", 2, 1, "may be row labels"),
+        (",,a,b\nx,0,1.5,2\nx,1,3.0,4\n", 2, 2, "--skip-columns 2 if so"),
+        *((f"1,5;2\n{cell};3\n", 2, 1, "not a number") for cell in ("#NV", "#N/D", "#ДЕЛ/0!")),
+        ("1;2\n#¡DIV/0!;3\n".encode("cp1252"), 2, 1, "not a number"),
+        pytest.param("price\n" + "12,15\n" * 3000 + "12,05\n", 3002, 2, "that comma", id="long"),
+        pytest.param("1,100.5\n" * 3000 + "1,000.5\n", 3001, 2, "that comma", id="long floats"),
         (f"1,{2**64}\n", 1, 2, "does not fit in uint64"),
         (f"-1,{2**63}\n", 1, 2, "does not fit in int64"),
         ("0.5,9007199254740993\n", 1, 2, "would be rounded"),
@@ -142,6 +150,40 @@ def test_the_decimal_option_settles_only_what_is_ambiguous(load):
     assert load('"a",1\n"b",2\n', decimal=DecimalMark.COMMA).array.tolist() == [[1], [2]]
     with pytest.raises(ValueError, match="not a number"):
         load("1 234,5\n2 345,5\n", decimal=DecimalMark.COMMA)
+
+
+def test_a_decimal_comma_makes_points_thousands_unless_commas_divide_cells(load):
+    def values(content, name="a.csv"):
+        return load(content, name, decimal=DecimalMark.COMMA).array.tolist()
+
+    assert values("1.234\t2.345.678\n") == [[1234, 2345678]]
+    assert values("1.234,2.345\n") == [[1.234, 2.345]]
+    assert values("%%MatrixMarket matrix array real general\n1 1\n1.234\n", "a.mtx") == [[1.234]]
+
+
+@pytest.mark.parametrize("rows", [2, 3000])
+def test_a_header_or_the_flag_vouches_for_padded_numbers(load, rows):
+    body, values = "2024,01,05\n" * rows, [[2024, 1, 5]] * rows
+    assert load("year,month,day\n" + body).array.tolist() == values
+    assert load(body, decimal=DecimalMark.POINT).array.tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "values", "mention"),
+    [
+        ('"x"\n"1" 1.5\n"2" 3\n', {}, [[1.5], [3]], "row labels"),
+        ('"V1" "V2"\n"1" 5 6\n', {}, [[5, 6]], "row labels"),
+        ('Sums\n"1,000.5",5\n', {}, [[1000.5, 5]], "line 1"),
+        ("x y\n7 5 6\n3 7 8\n", {}, [[7, 5, 6], [3, 7, 8]], "--skip-columns 1"),
+        ("0\n0.5\n", {}, [[0], [0.5]], "--skip-rows 1"),
+        (",1,2\n1,5,6\n", {"margins": Margins(columns=1)}, [[5, 6]], "skipped line 1"),
+        ("1,2\n3,4\n", {"decimal": DecimalMark.COMMA}, [[1.2], [3.4]], "one column"),
+    ],
+)
+def test_a_reading_that_might_surprise_is_mentioned(load, content, options, values, mention):
+    loaded = load(content, **options)
+    assert loaded.array.tolist() == values
+    assert mention in " ".join(loaded.notes)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +273,7 @@ def test_any_text_is_a_matrix_or_a_plain_refusal(content, options):
 
 ODD_CELLS = [
     *("-0", "+1", ".5", "1.", "1e3", "1E-3", "1e999", "inf", "-Infinity", "nan", "NA", "null"),
-    *("true", "x", "1j", "1_0", "1,5", "1.234", "1.5D0"),
+    *("true", "x", "1j", "1_0", "1,5", "1.234", "1.5D0", "05", " 00.5"),
     *("", " ", " 1", "1 2", "1\r2", "1\n", "\n#1", '"1"', '"', "--1", "1e", "[1]", "300"),
     *map(str, (2**53 + 1, 2**63, -(2**63) - 1, 2**64)),
 ]

@@ -275,9 +275,44 @@ def test_a_kill_while_writing_leaves_the_old_file(folder):
     assert (process.returncode, (folder / "m.csv").read_text()) == (-signal.SIGKILL, "1\n")
 
 
+def test_a_terminated_command_leaves_no_draft(folder):
+    matmill.save("m.csv", [1])
+    script = """
+        import os, signal, sys
+        from matmill.cli import main
+        os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)
+        sys.argv[1:] = "power m.csv 2 --dtype float32 -o m.csv".split()
+        main()
+    """
+    process = python_process(script)
+    assert (process.communicate(), process.returncode) == (("", ""), 143)
+    assert [path.read_text() for path in folder.iterdir()] == ["1\n"]
+
+
 def test_replacing_keeps_links_and_permissions(folder):
     target, link = folder / "c.csv", folder / "link.csv"
     target.touch(0o600)
     link.symlink_to(target)
     matmill.save(link, [1, 2])
     assert (target.read_text(), target.stat().st_mode & 0o777) == ("1\n2\n", 0o600)
+
+
+def test_a_name_that_safetensors_reserves_is_refused_and_nothing_is_lost():
+    matmill.save("m.safetensors:a", MATRIX)
+    with pytest.raises(ValueError, match="__metadata__"):
+        matmill.save("m.safetensors:__metadata__", MATRIX)
+    assert (matmill.load("m.safetensors") == MATRIX).all()
+
+
+def test_arrays_may_have_the_names_that_scipy_uses():
+    for name in ("format", "shape", "data", "other"):
+        matmill.save(f"m.npz:{name}", MATRIX)
+    assert (matmill.load("m.npz:data") == MATRIX).all()
+
+
+def test_a_stored_float_is_exact_however_large():
+    np.save("m.npy", [2.0**60, -(2.0**63)])
+    assert matmill.load("m.npy", dtype="int64").tolist() == [2**60, -(2**63)]
+    np.save("m.npy", [2.0**63])
+    with pytest.raises(ValueError, match="does not fit"):
+        matmill.load("m.npy", dtype="int64")

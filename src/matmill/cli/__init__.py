@@ -95,6 +95,8 @@ def _in_flags(message: str) -> str:
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):  # End quietly when a reader such as `head` has had enough.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # Leave as after Ctrl-C, so that no draft of an output stays behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if sys.stdout is None:
         note("matmill: standard output is closed: send it to a file, or to /dev/null")
         sys.exit(BAD_INPUT)

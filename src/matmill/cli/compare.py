@@ -87,8 +87,8 @@ def compare(
         if source.shapes is None:
             if fill:
                 raise ValueError("--fill is for generated operands, not files")
-            margins = inputs.margins_of(2, skip_rows, skip_columns)
-            x, y = inputs.load_operands((Path(a), Path(b)), requested, decimal, margins)
+            readings = inputs.readings_of(2, decimal, skip_rows, skip_columns)
+            x, y = inputs.load_operands((Path(a), Path(b)), requested, readings)
             operands = x, y
             source.given = Case.given(*operands, requested)
     arena = open_arena(inputs.choose_device(device, named))

@@ -18,8 +18,8 @@ from matmill.cli.inputs import (
     as_shapes,
     choose_device,
     load_operands,
-    margins_of,
     named_dtype,
+    readings_of,
 )
 from matmill.devices import cards, gpu_index
 from matmill.devices.cpu import Cpu, this_cpu
@@ -60,8 +60,8 @@ def explain(
             ArraySpec.dense(shape, FLOAT32 if requested is None else requested) for shape in shapes
         )
     else:
-        margins = margins_of(2, skip_rows, skip_columns)
-        arrays = load_operands((Path(a), Path(b)), requested, decimal, margins)
+        readings = readings_of(2, decimal, skip_rows, skip_columns)
+        arrays = load_operands((Path(a), Path(b)), requested, readings)
         x, y = (NUMPY.describe(NUMPY.plain(array)) for array in arrays)
     out, result = check(x, y, None, requested, "same_kind")
     facts = (

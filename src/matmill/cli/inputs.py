@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +19,18 @@ from matmill.devices import check_name
 from matmill.devices.cuda import open_gpu
 from matmill.dtypes import DEVICE_DTYPES, DType, is_integer
 from matmill.errors import DeviceError
-from matmill.files.cells import DecimalMark
+from matmill.files.cells import DecimalMark, converted
 from matmill.files.grid import Margins
 from matmill.problem import Shape, result_shape
 from matmill.strategies.base import CpuStrategy, Strategy
 
 Decimal = Annotated[
-    DecimalMark | None, Option(help="The decimal mark, where 1,234 could be read two ways.")
+    str | None,
+    Option(
+        metavar="point|comma",
+        help="The decimal mark, where 1,234 could be read two ways. One for all the files, or one "
+        "for each: comma,point.",
+    ),
 ]
 _EACH = "One number for all the files, or one for each: 1,0."
 SkipRows = Annotated[
@@ -42,23 +47,35 @@ def named_dtype(name: str | None) -> DType | None:
     return DEVICE_DTYPES[name] if name else None
 
 
-def margins_of(file_count: int, skip_rows: str | None, skip_columns: str | None) -> list[Margins]:
-    def counts(flag: str, given: str | None) -> Sequence[int | None]:
+class Reading(NamedTuple):
+    """How one file is to be read, if it is text."""
+
+    decimal: DecimalMark | None
+    margins: Margins
+
+
+def readings_of(
+    file_count: int, decimal: str | None, skip_rows: str | None, skip_columns: str | None
+) -> list[Reading]:
+    def for_each(given: str | None, pattern: str, takes: str) -> Sequence[str | None]:
         if given is None:
             return [None] * file_count
-        words = given.split(",") if "," in given else [given] * file_count
-        if len(words) != file_count or not all(word.strip().isdecimal() for word in words):
-            raise ValueError(f"{flag} takes a count, or one for each of the {file_count} files")
-        return [int(word) for word in words]
+        words = [x.strip() for x in given.split(",")] * (1 if "," in given else file_count)
+        if len(words) != file_count or not all(re.fullmatch(pattern, word) for word in words):
+            raise ValueError(f"{takes}, or one for each of the {file_count} files")
+        return words
 
-    rows, columns = counts("--skip-rows", skip_rows), counts("--skip-columns", skip_columns)
-    return list(map(Margins, rows, columns))
+    marks = for_each(decimal, "point|comma", "--decimal takes point or comma")
+    rows = for_each(skip_rows, r"\d+", "--skip-rows takes a count")
+    columns = for_each(skip_columns, r"\d+", "--skip-columns takes a count")
+    return [
+        Reading(DecimalMark(mark) if mark else None, Margins(*(int(n) if n else None for n in ns)))
+        for mark, *ns in zip(marks, rows, columns, strict=True)
+    ]
 
 
-def load(
-    path: Path, dtype: DType | None, decimal: DecimalMark | None, margins: Margins | None = None
-) -> files.Loaded:
-    loaded = files.load(path, dtype, decimal, margins)
+def load(path: Path, dtype: DType | None, reading: Reading) -> files.Loaded:
+    loaded = files.load(path, dtype, *reading)
     for line in loaded.notes:
         note(line)
     return loaded
@@ -67,18 +84,36 @@ def load(
 def load_operands(
     paths: Sequence[Path],
     dtype: DType | None,
-    decimal: DecimalMark | None,
-    margins: Sequence[Margins | None],
+    readings: Sequence[Reading],
     modulus: int | None = None,
+    wraps: bool = True,
 ) -> list[NDArray[Any]]:
-    if modulus is not None and dtype is not None and is_integer(dtype) and dtype.itemsize < 8:
-        dtype = DEVICE_DTYPES["int64"]  # Only the residues need fit the type.
     once = functools.cache(load)  # A pipe can be read only once.
-    loaded = [once(x, dtype, decimal, skipped) for x, skipped in zip(paths, margins, strict=True)]
-    # A modulus takes any mix of integers exactly.
-    if modulus is None and any(x.array.dtype.name == "uint64" for x in loaded):
+    # With a modulus, only the residues need fit the type.
+    wanted = None if modulus else dtype
+    loaded = [once(path, wanted, how) for path, how in zip(paths, readings, strict=True)]
+    if modulus:
+        return [_as_integers(x) if dtype is not None and x.is_text else x.array for x in loaded]
+    if dtype is None and any(x.array.dtype.name == "uint64" for x in loaded):
         return [_beside_uint64(x) for x in loaded]
-    return [x.array for x in loaded]
+    is_unsigned = wraps and dtype is not None and dtype.kind == "u"
+    return [_wrapped(x.array, dtype) if is_unsigned else x.array for x in loaded]
+
+
+def _as_integers(operand: files.Loaded) -> NDArray[Any]:
+    """Text may write whole numbers as 1.0."""
+    if is_integer(operand.array.dtype):
+        return operand.array
+    whole, fits = converted(operand.array, DEVICE_DTYPES["int64"])
+    return whole if fits.all() else operand.array
+
+
+def _wrapped(array: NDArray[Any], unsigned: Any) -> NDArray[Any]:
+    """NumPy's rules would refuse a signed operand, and the commands have no flag for casting."""
+    if array.dtype.kind != "i":
+        return array
+    is_wide = array.itemsize >= unsigned.itemsize
+    return array.view(array.dtype.str.replace("i", "u")) if is_wide else array.astype(unsigned)
 
 
 def _beside_uint64(operand: files.Loaded) -> NDArray[Any]:

@@ -80,8 +80,9 @@ def multiply(
 ) -> None:
     """Multiply the matrices in two files, A @ B, or in more, in the cheapest order."""
     options = options_of(dtype, modulus, overflow, device, strategy, memory_limit)
-    margins = inputs.margins_of(1 + len(others), skip_rows, skip_columns)
-    arrays = inputs.load_operands((a, *others), options["dtype"], decimal, margins, modulus)
+    readings = inputs.readings_of(1 + len(others), decimal, skip_rows, skip_columns)
+    wraps = overflow == OnOverflow.WRAP
+    arrays = inputs.load_operands((a, *others), options["dtype"], readings, modulus, wraps)
     for index, is_transposed in enumerate((transpose_a, transpose_b)):
         if is_transposed and arrays[index].ndim > 1:
             arrays[index] = arrays[index].mT

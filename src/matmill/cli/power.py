@@ -28,7 +28,8 @@ def power(
 ) -> None:
     """Raise a square matrix, or each in a batch, to the power N."""
     options = multiply.options_of(dtype, modulus, overflow, device, strategy, memory_limit)
-    margins = inputs.margins_of(1, skip_rows, skip_columns)
-    (x,) = inputs.load_operands([a], options["dtype"], decimal, margins, modulus)
+    readings = inputs.readings_of(1, decimal, skip_rows, skip_columns)
+    wraps = overflow == multiply.OnOverflow.WRAP
+    (x,) = inputs.load_operands([a], options["dtype"], readings, modulus, wraps)
     check_square(x.shape)
     multiply.deliver(partial(matmill.matrix_power, x, n), [x], x.shape, options, output)

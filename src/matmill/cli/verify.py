@@ -14,8 +14,8 @@ from matmill.cli.inputs import (
     SkipRows,
     load,
     load_operands,
-    margins_of,
     named_dtype,
+    readings_of,
 )
 from matmill.cli.output import WRONG_PRODUCT
 from matmill.dtypes import is_integer, result_dtype
@@ -44,12 +44,12 @@ def verify(
     if str(c) == PIPE and c in (a, b):
         raise ValueError("standard input cannot hold both an operand and C: save one to a file")
     requested = named_dtype(dtype)
-    margins = margins_of(3, skip_rows, skip_columns)
-    x, y = load_operands((a, b), requested, decimal, margins[:2], modulus)
+    readings = readings_of(3, decimal, skip_rows, skip_columns)
+    x, y = load_operands((a, b), requested, readings[:2], modulus)
     shape = result_shape(x.shape, y.shape)
     result = result_dtype(x.dtype, y.dtype, None, requested, "unsafe")
     # An integer that does not fit the type is a wrong element, not a bad file.
-    claimed = load(c, None if modulus or is_integer(result) else result, decimal, margins[2])
+    claimed = load(c, None if modulus or is_integer(result) else result, readings[2])
     z = claimed.array
     if claimed.is_text and len(shape) < 2 and 1 in z.shape:  # Text is always 2-D.
         z = z.reshape(-1 if shape or z.size > 1 else ())

@@ -29,7 +29,7 @@ _LEAST_MAPPED_BYTES = 32 << 20  # Less is not worth needing a file system that c
 
 # Some of these would otherwise pass for text with a title.
 _OTHER_FORMATS = {
-    b"\x80": "a pickle",
+    **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
     b"BZh9": "compressed with bzip2",
     b"\xfd7zXZ": "compressed with xz",
     b"\x89HDF": "an HDF5 file",
@@ -87,11 +87,11 @@ def check_savable(
             raise ValueError(f"an output's name ends in one of {', '.join(_OUTPUTS)}")
         if suffix in _DELIMITERS or (suffix == ".mtx" and len(shape) > 2):
             text.check_shape(shape)
-        if suffix == ".safetensors" and dtype is not None:
-            _archive_module(suffix).check_dtype(dtype)
         check_writable(Path(path))
         if suffix in _ARCHIVES:
-            _place_in_archive(path, name)
+            place = _place_in_archive(path, name)
+            if suffix == ".safetensors":
+                _archive_module(suffix).check_savable(dtype, *place)
 
 
 def save(given: str | os.PathLike[str], array: NDArray[Any]) -> None:

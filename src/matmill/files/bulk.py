@@ -25,6 +25,7 @@ from matmill.files.source import Content
 SMALLEST = 1 << 14  # Shorter text is not worth loading a parser for.
 _BLOCK = 1 << 17  # Stays in the processor's cache over the passes made through it.
 _LONG_INTEGER = re.compile(rb"(?<![.\d])\d{16,}(?![.\deE])")
+_ZERO_PADDED = re.compile(rb",[ ]*0\d")
 
 
 class IrregularError(Exception):
@@ -41,15 +42,18 @@ class Table:
     mark: bytes = b"."  # The decimal mark; empty if any would be ambiguous.
     # Cuts labels from a block's lines, given the number of rows before them.
     trim: Callable[[list[bytes], int], list[bytes]] | None = None
+    may_split_numbers: bool = False  # Whether a cell such as 05 is suspect.
 
 
 def read(content: Content, table: Table, dtype: DType | None) -> NDArray[Any]:
     """With no `dtype`: int64 if every number is written as an integer, and otherwise float64."""
     if dtype is None or is_integer(dtype):
         with contextlib.suppress(IrregularError):
-            return _gathered((_integers(*block) for block in _blocks(content, table)), table, dtype)
+            return _gathered(
+                (_integers(*block, table) for block in _blocks(content, table)), table, dtype
+            )
     may_round = dtype is not None and not is_integer(dtype)
-    blocks = (_floats(*block, table.width, may_round) for block in _blocks(content, table))
+    blocks = (_floats(*block, table, may_round) for block in _blocks(content, table))
     return _gathered(blocks, table, dtype)
 
 
@@ -100,25 +104,32 @@ def _respelled(text: bytes, table: Table) -> tuple[bytes, str]:
     ), ","
 
 
-def _integers(text: bytes, lines: list[bytes], delimiter: str) -> NDArray[Any]:
+def _integers(text: bytes, lines: list[bytes], delimiter: str, table: Table) -> NDArray[Any]:
     if text.translate(None, b"0123456789+-, \n"):
         raise IrregularError
+    _check_padding(text, table)
     return _loadtxt(lines, np.int64, delimiter)
 
 
 def _floats(
-    text: bytes, lines: list[bytes], delimiter: str, width: int, may_round: bool
+    text: bytes, lines: list[bytes], delimiter: str, table: Table, may_round: bool
 ) -> NDArray[Any]:
     if text.translate(None, b"0123456789+-, \n.eEinfatyINFATY"):
         raise IrregularError
-    values = _as_json(text, lines, width) if delimiter == "," else None
+    values = _as_json(text, lines, table.width) if delimiter == "," else None
     if values is None:
+        _check_padding(text, table)  # JSON has none.
         values = _loadtxt(lines, np.float64, delimiter)
         if (infinite := np.isinf(values).sum()) and infinite != text.lower().count(b"inf"):
             raise IrregularError  # A number overflowed.
     if not may_round and (np.abs(values) >= 2**53).any() and _LONG_INTEGER.search(text):
         raise IrregularError
     return values
+
+
+def _check_padding(text: bytes, table: Table) -> None:
+    if table.may_split_numbers and _ZERO_PADDED.search(text):
+        raise IrregularError
 
 
 def _as_json(text: bytes, lines: list[bytes], width: int) -> NDArray[Any] | None:

@@ -64,16 +64,22 @@ def bounds(dtype: DType) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def converted(values: NDArray[Any], dtype: DType) -> tuple[NDArray[Any], NDArray[np.bool]]:
-    """The values as `dtype`, and whether each fits it. Only a float type may round them."""
+def converted(
+    values: NDArray[Any], dtype: DType, exact_below: float = 2.0**53
+) -> tuple[NDArray[Any], NDArray[np.bool]]:
+    """The values as `dtype`, and whether each fits it. Only a float type may round them.
+
+    A float that was parsed may be an integer that was rounded, unless it is `exact_below`.
+    """
     if values.dtype == dtype:
         return values, np.array(True)
     with warnings.catch_warnings(action="ignore"):  # What NumPy warns of is looked for here.
         result = values.astype(dtype)
         if is_integer(dtype):
             fits = result == values
-            if not is_integer(values.dtype):  # A larger float may be an integer, rounded.
-                fits &= np.abs(values) < np.float64(2**53)
+            if not is_integer(values.dtype):
+                fits &= np.abs(values) < np.float64(exact_below)
+                fits &= values.real < np.float64(bounds(dtype)[1] + 1)  # Some CPUs saturate.
         else:
             fits = np.isfinite(result) == np.isfinite(values)
             if values.dtype.kind == "c" and dtype.kind != "c":
@@ -84,7 +90,8 @@ def converted(values: NDArray[Any], dtype: DType) -> tuple[NDArray[Any], NDArray
 def mark(grid: Grid, decimal: DecimalMark | None) -> DecimalMark | None:
     """The decimal mark that every cell fits; None where they are integers that fit both."""
     cells, marks = grid.cells, [DecimalMark.POINT]
-    if grid.delimiter == ";" or any("," in cell for cell in cells):
+    is_expected = decimal == DecimalMark.COMMA and grid.delimiter != ","
+    if is_expected or grid.delimiter == ";" or any("," in cell for cell in cells):
         marks.append(DecimalMark.COMMA)
     misfits = {each: _first(map(_GRAMMARS[each].fullmatch, cells), False) for each in marks}
     fitting = [each for each in marks if misfits[each] is None]
@@ -101,13 +108,21 @@ def mark(grid: Grid, decimal: DecimalMark | None) -> DecimalMark | None:
     return decimal
 
 
+def may_split_numbers(grid: Grid, decimal: DecimalMark | None) -> bool:
+    """Whether a cell such as 05 would suggest that a comma is inside a number."""
+    if grid.delimiter != "," or grid.is_headed or decimal == DecimalMark.POINT:
+        return False
+    return not any(map(_ZERO_PADDED.match, grid.cells[:: len(grid.columns)]))
+
+
 def _in_python_spelling(grid: Grid, decimal: DecimalMark | None) -> list[str]:
     separators = _SEPARATORS[mark(grid, decimal) or DecimalMark.POINT]
-    width = len(grid.columns)
-    if grid.delimiter == "," and not any(map(_ZERO_PADDED.match, grid.cells[::width])):
-        problem = "seems to be the end of a number such as 1,000 or 1,05: take out that comma"
-        if width == 2:
-            problem += ", or pass --decimal comma"
+    if may_split_numbers(grid, decimal):
+        problem = (
+            "seems to be the end of a number such as 1,000 or 1,05: take out that comma, "
+            + "pass --decimal comma if it is a decimal mark, " * (len(grid.columns) == 2)
+            + "or pass --decimal point if it divides cells"
+        )
         _refuse(grid, map(_ZERO_PADDED.match, grid.cells), problem)
     respelled = {",": ".", "d": "e", "\N{MINUS SIGN}": "-"} | dict.fromkeys(separators + "()", "")
     text = "\n".join(grid.cells) + "\n"  # One pass over all of them is much the quickest.

@@ -17,6 +17,7 @@ _NOT_A_LABEL = re.compile(
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    is_named: bool = False  # Its first cell alone is in quotes, as R writes a row's name.
 
 
 class Margins(NamedTuple):
@@ -36,6 +37,7 @@ class Grid:
     delimiter: str
     notes: list[str]
     first_label: str | None = None  # The cell left of the first number; None if none can be.
+    is_headed: bool = False  # A header reaches the last column.
 
     def error(self, index: int, problem: str) -> ValueError:
         row, column = divmod(index, len(self.columns))
@@ -60,7 +62,8 @@ def find_grid(rows: list[Row], delimiter: str, margins: Margins) -> Grid:
     start = next((index for index, above in enumerate(is_above) if not above), None)
     if start is None:
         raise ValueError("there are no numbers in it")
-    start += _has_empty_corner(filled[start:])
+    is_labelled = bool(margins.columns) and margins.rows is None and start == 0
+    start += _has_empty_corner(filled[start:], is_labelled)
     headings, body = filled[:start], filled[start:]
     notes = [f"skipped line {row.line}, a title or header" for row in headings[:5]]
     if len(headings) > 5:
@@ -73,11 +76,12 @@ def find_grid(rows: list[Row], delimiter: str, margins: Margins) -> Grid:
         for row in (row for row in empty if row.cells == [""]):
             advice = f": pass --skip-rows {row.line} to skip it" * (row.line < body[0].line)
             raise _error(row.line, columns[0], "an empty cell is not a number" + advice)
-    if empty and empty[0].line < body[-1].line:
-        notes.append(f"skipped the empty rows (first: line {empty[0].line})")
+    if skipped := [row for row in empty if row.line < body[-1].line or len(row.cells) > 1]:
+        notes.append(f"skipped the empty rows (first: line {skipped[0].line})")
     cells = [cell for row in body for cell in row.cells[columns.start : columns.stop]]
     label = body[0].cells[columns.start - 1] if columns.start else ""
-    grid = Grid(cells, [row.line for row in body], columns, delimiter, notes, label)
+    is_headed = _width(header) >= columns.stop
+    grid = Grid(cells, [row.line for row in body], columns, delimiter, notes, label, is_headed)
     if margins.rows is None and _width(header) < len(columns):
         _doubt_first_row(grid)
     return grid
@@ -88,11 +92,13 @@ def _doubt_first_row(grid: Grid) -> None:
     width, line = len(grid.columns), grid.lines[0]
     first, second = grid.cells[:width], grid.cells[width : 2 * width]
     is_years = re.fullmatch(r"(19|20)\d\d", first[0]) and _counts(first, int(first[0]))
-    if width < 2 or not second or not (is_years or _counts(first, 0)):
+    if not second or not (is_years or _counts(first, 0)):
         return
     # A matrix may well start like that, but seldom above floats alone, or beside a label.
-    is_over_floats = width > 2 and not any(cell.lstrip("-").isdecimal() for cell in second)
-    if is_over_floats or (is_years and grid.first_label):
+    is_over_floats = not any(cell.lstrip("-").isdecimal() for cell in second)
+    if width == 1 and not is_over_floats:
+        return
+    if (is_over_floats and width > 2) or (is_years and grid.first_label and width > 1):
         problem = f"may start a header: pass --skip-rows {line} if so, or --skip-rows 0 if not"
         raise grid.error(0, problem)
     grid.notes.append(f"read line {line} as numbers: pass --skip-rows {line} if it is a header")
@@ -120,18 +126,25 @@ def _find_columns(body: list[Row], header: list[str], skip: int | None, notes: l
         return range(first, width)
     leading = column(first)
     is_index = _counts(leading, 0) or _counts(leading, 1)
-    is_only_unnamed = not has_name(first) and all(map(has_name, range(first + 1, width)))
+    named = next((index for index in range(first, width) if has_name(index)), first)
+    unnamed = named - first if all(map(has_name, range(named, width))) else 0
+    lacks_a_name = _width(header) == width - 1  # R leaves out that of the row names.
     # One word beside one bare row is as likely to be a mistyped number.
     is_labels = all(map(is_label, leading)) and (len(body) > 1 or bool(header))
-    if is_labels or (is_only_unnamed and is_index):
+    is_labels |= lacks_a_name and all(row.is_named for row in body)
+    if unnamed < 2 and (is_labels or (unnamed and is_index)):
         notes.append(f"skipped column {first + 1}, the row labels")
         return range(first + 1, width)
-    if is_only_unnamed or (is_index and len(body) > 1 and _width(header) == width - 1 > 1):
+    if unnamed or (is_index and len(body) > 1 and lacks_a_name and width > 2):
+        last = named - 1 if unnamed else first
         problem = (
             "this column has no heading, so it may be row labels: "
-            f"pass --skip-columns {first + 1} if so, or --skip-columns {first} if not"
+            f"pass --skip-columns {last + 1} if so, or --skip-columns {last} if not"
         )
-        raise _error(body[0].line, first, problem)
+        raise _error(body[0].line, last, problem)
+    if lacks_a_name and (width > 2 or (is_index and len(body) > 1)):
+        advice = f"pass --skip-columns {first + 1} if it is labels"
+        notes.append(f"read column {first + 1} as numbers: {advice}")
     return range(first, width)
 
 
@@ -163,12 +176,14 @@ def _is_heading(row: Row) -> bool:
     return all(is_label(cell) for cell in row.cells if cell)
 
 
-def _has_empty_corner(rows: list[Row]) -> bool:
+def _has_empty_corner(rows: list[Row], is_labelled: bool) -> bool:
     """With labels down from it, or 0, 1, 2... both along and down: so the first row is a header."""
     corner, *names = rows[0].cells
     if corner or len(rows) < 2:
         return False
     below = [row.cells[0] for row in rows[1:]]
+    if is_labelled and below[0]:
+        return True
     return all(map(is_label, below)) or (_counts(names, 0) and _counts(below, 0))
 
 

@@ -107,6 +107,8 @@ def _read_table(
         with contextlib.suppress(bulk.IrregularError):
             return bulk.read(content, bulk.Table(header.end, header.width, b" "), wide)
     cells.check_count(len(content) // 8)
+    if content.find(b",", header.end) < 0:
+        decimal = None  # The format's own mark is a point.
     grid = Grid([], [], range(header.width), " ", [])
     for line, words, _ in itertools.islice(_lines(content), 1, None):
         if len(words) != header.width:

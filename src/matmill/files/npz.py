@@ -26,13 +26,14 @@ def names_in(path: str) -> list[str]:
     found = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
     if members and not found:
         raise ValueError("this is a zip archive but no .npz file: save a spreadsheet as CSV")
-    if {"format", "shape", "data"} <= set(found):
-        raise ValueError("this is a SciPy sparse matrix: save it with scipy.io.mmwrite instead")
     return found
 
 
 def read(path: str, name: str | None) -> NDArray[Any]:
-    member = names.to_read(name, names_in(path)) + ".npy"
+    found = names_in(path)
+    if name is None and {"format", "shape", "data"} <= set(found):
+        raise ValueError("this is a SciPy sparse matrix: save it with scipy.io.mmwrite instead")
+    member = names.to_read(name, found) + ".npy"
     with _opened(path) as archive, archive.open(member) as stream:
         size = archive.getinfo(member).file_size
         shape, _, dtype = npy.read_header(stream, size)

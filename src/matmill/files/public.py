@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import re
@@ -59,7 +60,7 @@ def load(
         warnings.warn(_FLAG.sub(_as_keyword, note), stacklevel=2)
     if wanted is None or loaded.array.dtype == wanted:
         return loaded.array
-    array, fits = converted(loaded.array, wanted)
+    array, fits = converted(loaded.array, wanted, exact_below=math.inf)
     if not fits.all():
         raise ValueError(f"{path}: its value {loaded.array[~fits][0]} does not fit in {wanted}")
     return array

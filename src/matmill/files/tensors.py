@@ -34,9 +34,15 @@ def read(path: str, name: str | None) -> NDArray[Any]:
         return _array(archive, names.to_read(name, archive.keys()))
 
 
-def check_dtype(dtype: DType) -> None:
-    if dtype.name not in _TYPES.values():
+def check_savable(dtype: DType | None, name: str, old: str | None) -> None:
+    if dtype is not None and dtype.name not in _TYPES.values():
         raise ValueError(f"safetensors cannot hold {dtype}: make the output a .npy file")
+    if name == "__metadata__":
+        raise ValueError(f"safetensors keeps the name {name!r} for itself: choose another")
+    if old:
+        with _opened(old) as archive:
+            for other in set(archive.keys()) - {name}:
+                _dtype(archive, other)
 
 
 def write(file: IO[bytes], array: NDArray[Any], name: str, old: str | None) -> None:
@@ -50,12 +56,16 @@ def write(file: IO[bytes], array: NDArray[Any], name: str, old: str | None) -> N
     file.write(safetensors.numpy.save(arrays, metadata))
 
 
-def _array(archive: Any, name: str) -> NDArray[Any]:
-    entry = archive.get_slice(name)
-    if entry.get_dtype() not in _TYPES:
-        raise ValueError(f"{name!r} is {entry.get_dtype()}, a type that matmill does not have")
+def _dtype(archive: Any, name: str) -> DType:
+    stored = archive.get_slice(name).get_dtype()
+    if stored not in _TYPES:
+        raise ValueError(f"{name!r} is {stored}, a type that matmill does not have")
     # Looking up bfloat16 also teaches it to NumPy, which the library needs.
-    dtype, shape = DEVICE_DTYPES[_TYPES[entry.get_dtype()]], tuple(entry.get_shape())
+    return DEVICE_DTYPES[_TYPES[stored]]
+
+
+def _array(archive: Any, name: str) -> NDArray[Any]:
+    dtype, shape = _dtype(archive, name), tuple(archive.get_slice(name).get_shape())
     limits.check_fits(math.prod(shape) * dtype.itemsize, f"{dtype} {shape}")
     return np.asarray(archive.get_tensor(name))
 

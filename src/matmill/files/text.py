@@ -23,10 +23,14 @@ from matmill.files.source import Content
 
 _NEWLINE = re.compile(r"\r{0,2}\n|\r")
 _BYTES_NEWLINE = re.compile(_NEWLINE.pattern.encode())
-_COMMENT = re.compile(r"\s*#(?![A-Z/0_]+[!?]|N/A|#+\s*([,;\t]|$))")  # But not #N/A, #REF! or ###.
+# A spreadsheet's errors, in any language, are cells: #REF!, #¡DIV/0!, #N/A, #NV, ###.
+_ERROR = r"[¡¿]?(?:[^\W\da-z]|[/0.])+[!?]|[^\W\da-z]/[^\W\da-z]\b|#+\s*(?:[,;\t]|$)"
+_NOT_AVAILABLE = r"(?:NV|SAKNAS|PUUTTUU|YOK|HIÁNYZIK|NENÍ_K_DISPOZICI)\b"
+_COMMENT = re.compile(rf"\s*#(?!{_ERROR}|{_NOT_AVAILABLE})")
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 _WORD = re.compile(r"[^\W\deEij]")
 _QUOTED = re.compile(r'"[^"]*"')
+_FIRST_ALONE_QUOTED = re.compile(r'"[^",]*"[^"]+')
 _DECIMAL_COMMAS = re.compile(r"\d,\d[^\s,]* +[-+]?\d+,\d")  # As in 1,5 2,5.
 _ONE_DECIMAL_COMMA = re.compile(r"[-+]?\d+([.\u00a0\u202f]\d{3})*(,\d[^,. ]*)?")
 _SIMPLE_CELL = re.compile(r' *(?:"([^"]*)"|([^"]*))')
@@ -88,13 +92,20 @@ def _read_like_its_head(
         return [row[-1] for row in rows]
 
     is_trimmed = ending or grid.columns.start
-    table = bulk.Table(start, len(grid.columns), delimiter, mark, trim if is_trimmed else None)
+    table = bulk.Table(
+        start,
+        len(grid.columns),
+        delimiter,
+        mark,
+        trim if is_trimmed else None,
+        cells.may_split_numbers(grid, decimal),
+    )
     return bulk.read(content, table, dtype), grid.notes
 
 
 def _check_labels(labels: list[bytes], row: int, grid: Grid, margins: Margins) -> None:
     """That the cells left of a row's numbers are of the kind found in the first rows."""
-    found = [_SIMPLE_CELL.fullmatch(label.decode(errors="replace")) for label in labels]
+    found = [_SIMPLE_CELL.fullmatch(_decoded(label)) for label in labels]
     words = [(cell[1] or cell[2] or "").strip() for cell in found if cell]
     if len(words) != grid.columns.start or (words and _COMMENT.match(words[0])):
         raise bulk.IrregularError
@@ -109,9 +120,17 @@ def _check_labels(labels: list[bytes], row: int, grid: Grid, margins: Margins) -
             raise bulk.IrregularError
 
 
+def _decoded(content: Content) -> str:
+    """What is not UTF-8 is taken for Latin-1. A wrong guess can only garble a heading."""
+    try:
+        return codecs.decode(content, "utf-8")
+    except UnicodeDecodeError:
+        escapes = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+        return codecs.decode(content, "utf-8", "surrogateescape").translate(escapes)
+
+
 def _find_grid(content: Content, decimal: DecimalMark | None, margins: Margins) -> Grid:
-    # Numbers are ASCII, so taking a legacy encoding for UTF-8 can only garble a heading.
-    decoded = codecs.decode(content, "utf-8", "replace")
+    decoded = _decoded(content)
     cells.check_count(sum(map(decoded.count, ",;\t|\n")) + len(decoded) // 50)
     source = _NEWLINE.split(decoded)
     declared = _DECLARED.fullmatch(source[0])
@@ -124,6 +143,8 @@ def _find_grid(content: Content, decimal: DecimalMark | None, margins: Margins) 
     if comments:
         note = f"skipped the lines that start with # (first: line {min(comments) + 1})"
         grid.notes.insert(0, note)
+    if delimiter == " " and len(grid.columns) == 1 and any("," in cell for cell in grid.cells):
+        grid.notes.append("read it as one column: pass --decimal point if its commas divide cells")
     return grid
 
 
@@ -157,7 +178,8 @@ def _rows(source: list[str], above: int, ignored: set[int], delimiter: str) -> I
     try:
         for row in reader:
             if number - 1 not in ignored:
-                yield Row(number, [cell.strip() for cell in row])
+                is_named = _FIRST_ALONE_QUOTED.fullmatch(source[number - 1])
+                yield Row(number, [cell.strip() for cell in row], bool(is_named))
             number = reader.line_num + 1
     except csv.Error as error:
         problem = f"line {number}: its quotes or the length of a cell are wrong ({error})"
