@@ -176,8 +176,10 @@ def test_a_header_or_the_flag_vouches_for_padded_numbers(load, rows):
         ('Sums\n"1,000.5",5\n', {}, [[1000.5, 5]], "line 1"),
         ("x y\n7 5 6\n3 7 8\n", {}, [[7, 5, 6], [3, 7, 8]], "--skip-columns 1"),
         ("0\n0.5\n", {}, [[0], [0.5]], "--skip-rows 1"),
+        ("a\t7\n\t8\n", {"margins": Margins(columns=1)}, [[7], [8]], "skipped column 1"),
         (",1,2\n1,5,6\n", {"margins": Margins(columns=1)}, [[5, 6]], "skipped line 1"),
         ("1,2\n3,4\n", {"decimal": DecimalMark.COMMA}, [[1.2], [3.4]], "one column"),
+        ("1,2\n1E+03\n", {"decimal": DecimalMark.COMMA}, [[1.2], [1000]], "one column"),
     ],
 )
 def test_a_reading_that_might_surprise_is_mentioned(load, content, options, values, mention):

@@ -142,7 +142,7 @@ def _find_columns(body: list[Row], header: list[str], skip: int | None, notes: l
             f"pass --skip-columns {last + 1} if so, or --skip-columns {last} if not"
         )
         raise _error(body[0].line, last, problem)
-    if lacks_a_name and (width > 2 or (is_index and len(body) > 1)):
+    if lacks_a_name and (width > 2 or leading[:2] in (["0", "1"], ["1", "2"])):
         advice = f"pass --skip-columns {first + 1} if it is labels"
         notes.append(f"read column {first + 1} as numbers: {advice}")
     return range(first, width)

@@ -32,7 +32,7 @@ _WORD = re.compile(r"[^\W\deEij]")
 _QUOTED = re.compile(r'"[^"]*"')
 _FIRST_ALONE_QUOTED = re.compile(r'"[^",]*"[^"]+')
 _DECIMAL_COMMAS = re.compile(r"\d,\d[^\s,]* +[-+]?\d+,\d")  # As in 1,5 2,5.
-_ONE_DECIMAL_COMMA = re.compile(r"[-+]?\d+([.\u00a0\u202f]\d{3})*(,\d[^,. ]*)?")
+_ONE_DECIMAL_COMMA = re.compile(r"[^,. ]+|[-+]?\d+([.\u00a0\u202f]\d{3})*(,\d[^,. ]*)?")
 _SIMPLE_CELL = re.compile(r' *(?:"([^"]*)"|([^"]*))')
 _HEAD = 1 << 12
 _CELLS_A_WRITE = 1 << 16
@@ -143,7 +143,7 @@ def _find_grid(content: Content, decimal: DecimalMark | None, margins: Margins) 
     if comments:
         note = f"skipped the lines that start with # (first: line {min(comments) + 1})"
         grid.notes.insert(0, note)
-    if delimiter == " " and len(grid.columns) == 1 and any("," in cell for cell in grid.cells):
+    if delimiter == " " and len(grid.columns) == 1 and "," in grid.cells[0]:
         grid.notes.append("read it as one column: pass --decimal point if its commas divide cells")
     return grid
 
@@ -158,7 +158,8 @@ def _find_delimiter(source: list[str], decimal: DecimalMark | None) -> str:
     for delimiter in ";|":
         if delimiter in joined:
             return delimiter
-    if re.search(r"(?<!,)\t", joined):
+    has_empty_label = any(re.fullmatch(r"\t[^\s,]+", line) for line in last)
+    if re.search(r"(?<!,)\t", joined) or (has_empty_label and "\t" in last[-1].strip()):
         return "\t"
     if decimal == DecimalMark.COMMA and all(map(_ONE_DECIMAL_COMMA.fullmatch, sample)):
         return " "
