@@ -154,6 +154,7 @@ def test_residues_cover_the_largest_sums(target, k, residues_at_any_size):
         ((300, 22, 17), (300, 17, 23), "int8", "batch-last"),
         ((301, 22, 23), (301, 23, 21), "uint8", "batch-last"),
         ((300, 32, 32), (300, 32, 32), "int8", "batch-last"),
+        ((101, 40, 39), (101, 39, 40), "int8", "batch-last"),
         ((301, 20, 21), (301, 21, 20), "float32", "batch-last"),
         ((300, 4, 4), (300, 4, 4), "float16", "batch-last"),
         ((301, 23, 23), (301, 23, 23), "float16", "odd"),

@@ -84,7 +84,7 @@ struct alignas(16) Group {
     } else {  // Many loads must be in flight before the first is waited for.
       using Moved = Vector<T, WIDTH>;
       constexpr bool MAY_BE_SHORT = SCATTERED || (ORDER == DENSE ? SIZE : LENGTH) % WIDTH;
-      constexpr int IN_FLIGHT = BYTES < 4 ? 32 : SCATTERED ? 16 : 4;
+      constexpr int IN_FLIGHT = BYTES < 4 ? 32 : !SCATTERED ? 4 : LOOSE ? 12 : 16;
       UNROLL
       for (int first = 0; first < ROUNDS; first += IN_FLIGHT) {
         Either<(BYTES < 4), uint32, Moved> held[IN_FLIGHT];

@@ -19,6 +19,7 @@ from matmill.strategies.cuda.tiny_staging import LONGEST_PATCH, Order, Staging
 _LONGEST_SIDE = 40
 _GROUP_BYTES = 16 << 10  # Small enough for many blocks on an SM, some loading while some multiply.
 _MOST_THREADS = 256
+_RESIDENT_THREADS = 640
 _BYTES_PER_THREAD = 320  # With more, an SM's shared memory would hold too few threads.
 _SUM_REGISTERS = 32
 _SHORTEST_WALKED_AXIS = 2048  # Along a shorter last axis, too many groups would be part empty.
@@ -103,11 +104,21 @@ class _Layout:
         return min(_MOST_THREADS, round_up(self.group * self.patches, 32))
 
     @property
+    def crowding(self) -> float:
+        """Scattered loads wait in the L1 cache. Over 1, shared memory leaves them too little."""
+        if not any(x.is_scattered for x in self.stagings):
+            return 0.0
+        taken = ceil_div(_RESIDENT_THREADS, self.threads) * self.shared_bytes
+        return taken / (0.72 * self.gpu.shared_bytes)
+
+    @property
     def blocks_per_sm(self) -> int:
         """At least. Left more registers, the compiler would fill them with bytes read early."""
+        if 0 < self.crowding <= 1:  # More blocks fill the wait for those loads.
+            return min(16, ceil_div(_RESIDENT_THREADS, self.threads))
         is_light = self.by_fours and all(x.order != Order.BY_ELEMENT for x in self.stagings)
         fitting = self.gpu.shared_bytes // self.shared_bytes if is_light else 0
-        return min(16, max(640 // self.threads, min(fitting, 960 // self.threads)))
+        return min(16, max(_RESIDENT_THREADS // self.threads, min(fitting, 960 // self.threads)))
 
     @property
     def shared_bytes(self) -> int:
@@ -152,7 +163,7 @@ class _Layout:
         busy = ceil_div(self.blocks, self.gpu.multiprocessors) * self.clocks / self.gpu.clock
         # Padding keeps the copies from being asynchronous, so it must earn its place.
         is_padded = any(x.padded or x.realigned for x in self.stagings)
-        return max(moving * (1.05 if is_padded else 1), busy)
+        return max(moving * (1.05 if is_padded else 1), busy) * max(1, self.crowding)
 
     @property
     def seconds(self) -> float:

@@ -65,14 +65,14 @@ class Staging:
     def is_loose(self) -> bool:
         """Whether it is loaded as the words that hold it, since it is not aligned even to those."""
         by_lines = self.realigned and self.x.col_stride == 1
-        has_runs = self.order == Order.DENSE or self._is_scattered or by_lines
+        has_runs = self.order == Order.DENSE or self.is_scattered or by_lines
         return self.is_operand and has_runs and self._bytes(self._aligned_width) < 4
 
     @functools.cached_property
     def copy_width(self) -> int:
         if not self.is_loose:
             return self._aligned_width
-        run = 4 if self._is_scattered else 0 if self.order == Order.DENSE else self._length
+        run = 4 if self.is_scattered else 0 if self.order == Order.DENSE else self._length
         return alignment_of(self._bytes(run)) // self.x.dtype.itemsize
 
     @functools.cached_property
@@ -87,14 +87,14 @@ class Staging:
             steps = () if self.crosses_axes else x.batch_strides[:-1]
         elif x.col_stride == 1:
             steps = (x.cols, x.row_stride, *x.batch_strides)
-        elif self._is_scattered:
+        elif self.is_scattered:
             steps = (4, x.batch[-1], x.row_stride, x.col_stride, *x.batch_strides[:-1])
         else:
             return 1
         return alignment_of(x.alignment, *map(self._bytes, steps)) // x.dtype.itemsize
 
     @property
-    def _is_scattered(self) -> bool:
+    def is_scattered(self) -> bool:
         """Whether one load may take a narrow element for each of several matrices."""
         is_across = self.order == Order.BY_ELEMENT and self.x.batch_strides[-1] == 1
         return is_across and self._bytes(1) < 4 and self.is_operand and not self.crosses_axes
@@ -111,7 +111,7 @@ class Staging:
     def _skew(self) -> int:
         """Padding after the matrices of each load, or neighbouring threads would share banks."""
         apart = self._bytes(self.copy_width * self.matrix_pitch)
-        is_needed = self._is_scattered and self.copy_width > 1 and apart % (2 * VECTOR_BYTES) == 0
+        is_needed = self.is_scattered and self.copy_width > 1 and apart % (2 * VECTOR_BYTES) == 0
         return is_needed * VECTOR_BYTES // self.x.dtype.itemsize
 
     def _start(self, matrix: int) -> int:
@@ -143,8 +143,10 @@ class Staging:
         size = self.x.rows * self._length
         if self.order != Order.BY_ELEMENT:
             return self.copy_width // math.gcd(self.copy_width, size)
-        # Of large matrices, half a sector leaves room for more blocks. Loose bytes would read both.
-        is_halved = self.is_operand and size > 384 and not (self.is_loose and self._bytes(1) == 1)
+        # Of large matrices, half a sector leaves room for more blocks. Loose bytes would often
+        # read two sectors for it, so they do that only where a whole one would hardly fit.
+        largest_whole = 1024 if self.is_loose and self._bytes(1) == 1 else 384
+        is_halved = self.is_operand and size > largest_whole
         return (SECTOR_BYTES >> is_halved) // self.x.dtype.itemsize
 
     def room(self, group: int) -> int:
@@ -170,7 +172,7 @@ class Staging:
         """Of the load and store unit, to move one matrix in or out."""
         if self.order == Order.SHARED:
             return 0.0
-        step = self.copy_width if self._is_scattered else 1
+        step = self.copy_width if self.is_scattered else 1
         abreast = group // step if step > 1 else 32
         lanes = [(lane % abreast * step, 0, lane // abreast) for lane in range(32)]
         each = self.passes(lanes, 1) if self.order == Order.BY_ELEMENT else 1
