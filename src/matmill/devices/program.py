@@ -135,5 +135,8 @@ class KernelDevice(Protocol):
 
     def is_capturing(self, stream: int) -> bool: ...
 
+    def branch(self, stream: int) -> int:
+        """A stream that waits for `stream`'s work so far, and that nothing waits for."""
+
     def fork(self, stream: int, count: int) -> AbstractContextManager[Sequence[int]]:
         """`count` streams that wait for `stream`'s work so far. On leaving, it waits for theirs."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -24,9 +23,7 @@ Range: TypeAlias = tuple[int, int]  # The least and the most, both included. It 
 class Inspector(Protocol):
     def check_may_wait(self) -> None: ...
 
-    def scanning(
-        self, arrays: Sequence[Any], specs: Sequence[ArraySpec]
-    ) -> contextlib.AbstractContextManager[Callable[[], list[Range]]]:
+    def scan(self, arrays: Sequence[Any], specs: Sequence[ArraySpec]) -> Callable[[], list[Range]]:
         """Starts finding each array's range, and gives a function that waits for them."""
 
     def widened(self, array: Any, spec: ArraySpec, dtype: DType) -> Any:
@@ -42,12 +39,9 @@ class HostInspector:
     def check_may_wait(self) -> None:
         pass
 
-    @contextlib.contextmanager
-    def scanning(
-        self, arrays: Sequence[Any], specs: Sequence[ArraySpec]
-    ) -> Iterator[Callable[[], list[Range]]]:
+    def scan(self, arrays: Sequence[Any], specs: Sequence[ArraySpec]) -> Callable[[], list[Range]]:
         stored = [without_repeats(array) for array in arrays]
-        yield lambda: [(int(x.min(initial=0)), int(x.max(initial=0))) for x in stored]
+        return lambda: [(int(x.min(initial=0)), int(x.max(initial=0))) for x in stored]
 
     def widened(self, array: Any, spec: ArraySpec, dtype: DType) -> Any:
         return array.astype(dtype, order="C")
@@ -66,7 +60,7 @@ class KernelInspector:
     def __init__(self, device: KernelDevice, library: Library, gpu: int) -> None:
         self._device, self._library, self._gpu = device, library, gpu
         self._loaded = functools.cache(lambda launch: device.load([launch]))
-        self._scan = functools.cache(self._prepare_scan)
+        self._prepared = functools.cache(self._prepare_scan)
 
     def check_may_wait(self) -> None:
         if self._device.is_capturing(self._stream()):
@@ -75,37 +69,33 @@ class KernelInspector:
                 "check once outside the graph, and capture with overflow='wrap'"
             )
 
-    @contextlib.contextmanager
-    def scanning(
-        self, arrays: Sequence[Any], specs: Sequence[ArraySpec]
-    ) -> Iterator[Callable[[], list[Range]]]:
+    def scan(self, arrays: Sequence[Any], specs: Sequence[ArraySpec]) -> Callable[[], list[Range]]:
         arrays = [
             x if s.is_aligned else self._copy(x, s, s.compacted())
             for x, s in zip(arrays, specs, strict=True)
         ]
-        runners, starts, allocate = self._scan(tuple(specs))
-        scratch = allocate()
+        runners, starts, allocate = self._prepared(tuple(specs))
+        scratch, stream = allocate(), self._stream()
         words = self._library.pointer(scratch)
         # Backwards, which leaves in the cache what the product reads first.
-        for run, array, start in reversed(list(zip(runners, arrays, starts, strict=False))):
-            run(CALL.pack(_pointer(array), 0, words + 16 * start, 0, b""), self._stream())
-        # They are read on a stream of its own, so as not to wait for the product too.
-        with self._device.fork(self._stream(), 1) as (side,):
+        for run, array, start in reversed(list(zip(runners, arrays, starts[::2], strict=False))):
+            run(CALL.pack(_pointer(array), 0, words + 8 * start, 0, b""), stream)
+        side = self._device.branch(stream)  # So that reading does not wait for the product too.
 
-            def ranges() -> list[Range]:
-                found = np.frombuffer(self._device.read(words, 16 * starts[-1], side), np.uint64)
-                reaches = np.maximum.reduceat(found.reshape(-1, 2), starts[:-1]).tolist()
-                return [(-below, above) for below, above in reaches]
+        def ranges() -> list[Range]:
+            found = self._device.read(self._library.pointer(scratch), 8 * starts[-1], side)
+            reach = np.maximum.reduceat(np.frombuffer(found, np.uint64), starts[:-1]).tolist()
+            return [(-below, above) for below, above in zip(reach[::2], reach[1::2], strict=True)]
 
-            yield ranges
+        return ranges
 
     def _prepare_scan(
         self, specs: tuple[ArraySpec, ...]
     ) -> tuple[list[Any], list[int], Callable[[], Any]]:
         aligned = (spec if spec.is_aligned else spec.compacted() for spec in specs)
         launches = [extremes_launch(spec, self._device.gpu) for spec in aligned]
-        starts = np.cumsum([0, *(launch.blocks for launch in launches)]).tolist()
-        allocate = self._library.scratch_allocator(16 * starts[-1], self._gpu)
+        starts = np.cumsum([0, *(launch.blocks for launch in launches for _ in range(2))]).tolist()
+        allocate = self._library.scratch_allocator(8 * starts[-1], self._gpu)
         return list(map(self._loaded, launches)), starts, allocate
 
     def widened(self, array: Any, spec: ArraySpec, dtype: DType) -> Any:

@@ -56,9 +56,9 @@ class CheckedJob(Job):
             return meanwhile()
         filled = [i for i, spec in enumerate(self._specs) if spec.nbytes]
         arrays, specs = [(a, b, out)[i] for i in filled], [self._specs[i] for i in filled]
-        with self._inspector.scanning(arrays, specs) as scanned:
-            result = meanwhile()
-            ranges = dict(zip(filled, scanned(), strict=True))
+        scanned = self._inspector.scan(arrays, specs)
+        result = meanwhile()
+        ranges = dict(zip(filled, scanned(), strict=True))
         bounds = self._bounds([ranges.get(i, (0, 0)) for i in range(len(self._specs))], scalars)
         if not self._is_safe(bounds):
             self._check_elements(a, b, out, scalars, bounds)

@@ -209,8 +209,19 @@ class CudaDevice:
             check(driver.cuStreamWaitEvent(later, event, 0), "ordering streams")
             check(driver.cuEventDestroy(event), "ordering streams")
 
+    def branch(self, stream: int) -> int:
+        return self._branches(stream, 1)[0]
+
     @contextlib.contextmanager
     def fork(self, stream: int, count: int) -> Iterator[Sequence[int]]:
+        sides = self._branches(stream, count)
+        try:
+            yield sides
+        finally:
+            for side in sides:
+                self.order(side, stream)
+
+    def _branches(self, stream: int, count: int) -> list[int]:
         # A side stream stays in a graph's capture until that ends, so each serves one stream only.
         with self._loading:
             sides = self._side_streams.setdefault(stream, [])
@@ -218,11 +229,7 @@ class CudaDevice:
                 sides.append(self.new_stream())
         for side in sides[:count]:
             self.order(stream, side)
-        try:
-            yield sides[:count]
-        finally:
-            for side in sides[:count]:
-                self.order(side, stream)
+        return sides[:count]
 
     def keep(self, arrays: object, stream: int) -> None:
         """Holds `arrays` until the stream's work so far is done, with no wait here."""

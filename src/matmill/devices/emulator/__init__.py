@@ -63,6 +63,9 @@ class Emulator:
     def start_cublas(self) -> bool:
         return False
 
+    def branch(self, stream: int) -> int:
+        return stream
+
     def fork(self, stream: int, count: int) -> contextlib.AbstractContextManager[Sequence[int]]:
         return contextlib.nullcontext([stream] * count)  # Every launch has ended when it returns.
 

@@ -20,7 +20,7 @@ struct Axes {
 INLINE int64 first_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE int64 all_threads() { return int64(gridDim.x) * blockDim.x; }
 
-// Each block writes the largest of its threads' values, as word number `slot` of its SLOTS.
+// Each block writes the largest of its threads' values, in row `slot` of SLOTS rows of words.
 template <int SLOTS>
 INLINE void report_largest(const Call& call, int slot, uint64 value) {
   __shared__ uint64 warps[SLOTS][32];
@@ -30,5 +30,5 @@ INLINE void report_largest(const Call& call, int slot, uint64 value) {
   __syncthreads();
   if (threadIdx.x != 0) return;
   for (int warp = 1; warp < blockDim.x / 32; ++warp) value = larger(value, warps[slot][warp]);
-  reinterpret_cast<uint64*>(call.target)[blockIdx.x * SLOTS + slot] = value;
+  reinterpret_cast<uint64*>(call.target)[slot * gridDim.x + blockIdx.x] = value;
 }

@@ -29,7 +29,7 @@ def copy_launch(source: ArraySpec, target: ArraySpec, gpu: Gpu) -> Launch:
 
 
 def extremes_launch(spec: ArraySpec, gpu: Gpu) -> Launch:
-    """Scans the Call's `a`, which is aligned. Each block writes two words to `out`."""
+    """Scans the Call's `a`, which is aligned. `out` gets two rows, of a word for each block."""
     axes: list[tuple[int, int]] = []
     for size, stride in sorted((a for a in spec.axes if a[1]), key=lambda axis: -abs(axis[1])):
         if axes and axes[-1][1] == size * stride:
