@@ -113,6 +113,13 @@ class Matrices:
         return self.distinct * rows * cols * self.dtype.itemsize
 
     @property
+    def end(self) -> int:
+        """The elements from its pointer to one past the last in memory."""
+        sizes = (self.rows, self.cols, *self.batch)
+        strides = (self.row_stride, self.col_stride, *self.batch_strides)
+        return 1 + sum((n - 1) * step for n, step in zip(sizes, strides, strict=True) if step > 0)
+
+    @property
     def is_row_major(self) -> bool:
         """Whether walking along a row is the shorter step through memory."""
         return not self.row_stride or 0 < abs(self.col_stride) <= abs(self.row_stride)
@@ -235,7 +242,7 @@ def result_shape(a: Shape, b: Shape, out: Shape | None = None) -> Shape:
     elif out[split:] != core:
         fault = "Output operand 0 has a mismatch in its core dimension"
     elif _broadcast(batch, out[:split]) != (1,) * (len(batch) - split) + out[:split]:
-        fault = "operands could not be broadcast together with the output"
+        fault = "operands could not be broadcast together with a non-broadcastable output"
     else:
         return out
     raise ValueError(f"matmul: {fault}: out has shape {out}, and {shapes} give {batch + core}")

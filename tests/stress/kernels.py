@@ -1,7 +1,7 @@
 """Launches every kernel family on small edge shapes: the program that compute-sanitizer watches.
 
 Each array and each scratch is an allocation of its own, with no pool round it, so that a read of
-one word too far is seen. cuBLAS is left out: its kernels are not ours, and are slow to watch.
+one byte too far is seen. cuBLAS is left out: its kernels are not ours, and are slow to watch.
 
     python -m stress.kernels [--device emulator] [--part 0/8] [--skip-nested]
 """
@@ -64,6 +64,18 @@ PRODUCTS = [
     _product(Fused((32, 32), 1), (2, 35, 45, 37), "int8", "columns columns rows"),
     _product(Fused((64, 64), 2), (64, 128, 72), "int32"),
     _product(Fused((32, 32), 1), (33, 19, 35), "complex128", "columns rows stepped"),
+    # Narrow elements are loaded as words. These arrays end at each place within one.
+    *(
+        _product(strategy, (*batch, m, k + extra, n), dtype, layouts)
+        for strategy, (*batch, m, k, n), layout_sets in (
+            (Skinny(), (65, 128, 1), ("odd odd rows", "columns rows rows")),
+            (Skinny(), (1, 129, 67), ("rows rows rows",)),
+            (Tiny(), (67, 7, 5, 9), ("odd odd rows", "batch-last batch-last rows")),
+            (Fused((32, 32), 1), (3, 35, 45, 37), ("rows rows rows", "columns columns rows")),
+        )
+        for layouts in layout_sets
+        for dtype, extra in (("int8", 0), ("int8", 1), ("int8", 2), ("float16", 0), ("float16", 1))
+    ),
     _product(Mma(64, 1), (2, 65, 131, 67), "int32", "odd rows odd"),
     _product(Mma(128, 2), (129, 400, 33), "int64", "columns columns rows"),
     _product(Mma(64, 1), (65, 131, 67), "int8", _ALIGNED, "int32", dtype="int32"),
@@ -80,14 +92,14 @@ PRODUCTS = [
 
 
 class _Exact:
-    """A NumPy array's bytes on the GPU, from a multiple of 16 to a multiple of 4."""
+    """A NumPy array's bytes on the GPU, from a multiple of 16 to their very end."""
 
     def __init__(self, values):
         low, high = byte_bounds(values)
         self._layout = values.shape, values.dtype
         self._position = values.ctypes.data - low, values.strides
         self._before, gpu = ctypes.string_at(low, high - low), open_gpu(0)
-        padded = np.frombuffer(bytes(low % 16) + self._before + bytes(-high % 4), np.uint8)
+        padded = np.frombuffer(bytes(low % 16) + self._before, np.uint8)
         base = gpu.allocate(padded.size, 0).pointer
         self._start = base + low % 16
         gpu.copy(base, padded.ctypes.data, padded.size, 0)

@@ -102,7 +102,9 @@ class Split:
     def fields(self) -> tuple[int, ...]:
         p = self.problem
         strides = (
-            s for x in (p.a, p.b, p.out) for s in (x.row_stride, x.col_stride, *x.batch_strides)
+            s
+            for x in (p.a, p.b, p.out)
+            for s in (x.row_stride, x.col_stride, *x.batch_strides, x.end)
         )
         return (p.m, p.n, p.k, p.count, self.count, self.length, *p.batch, *strides)
 

@@ -33,7 +33,7 @@ struct Patch {
 
   // What lies past `lines` or `depth` reads as zero.
   INLINE void read(Lines<T> source, int lines, int depth) {
-    if (lines == LINES && depth == DEPTH) return read_if(true, source);
+    if (!LOOSE && lines == LINES && depth == DEPTH) return read_if(true, source);
     const int outer_end = ALONG_K ? lines : depth, inner_end = ALONG_K ? depth : lines;
     fill(source, [&](const T* from, int i, int j) {
       return load_some<WIDTH, LOOSE>(from, i < outer_end ? inner_end - j : 0);

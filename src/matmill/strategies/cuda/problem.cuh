@@ -21,6 +21,7 @@ struct Call {
 // In elements.
 struct Strides {
   int64 row, col, batch[BATCH_RANK];
+  int64 end;  // From the first element to one past the last in memory.
 };
 
 struct Problem {

@@ -104,8 +104,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const int jump = DEPTH * layout.k.lanes();
   const int64 start = split * p.split_k + DEPTH * layout.k.lane();
   const int64 end = matrix < p.count ? smaller(p.k, (split + 1) * p.split_k) : 0;
-  // Whole patches, IN_FLIGHT at a time; then whatever is ragged.
-  const int64 whole = a.ragged() || b.ragged() ? 0 : end / DEPTH * DEPTH;
+  // Whole patches, IN_FLIGHT at a time; then whatever is ragged, or too near an operand's end.
+  constexpr int MARGIN = larger(A_LOOSE * 3 / sizeof(A), B_LOOSE * 3 / sizeof(B));
+  const int64 safe_end = MARGIN ? smaller(end, p.k - MARGIN) : end;
+  const int64 whole = a.ragged() || b.ragged() ? 0 : safe_end / DEPTH * DEPTH;
   Sum sums[PATCH_M][PATCH_N] = {};
   NO_UNROLL
   for (int64 k = start; k < whole; k += IN_FLIGHT * jump) {

@@ -187,6 +187,7 @@ def _width(lines: Matrices, most: int) -> int:
     """Elements in one load. One at a time, narrow ones could not keep up with memory."""
     x, size = lines if lines.is_row_major else lines.T, lines.dtype.itemsize
     loose = size < 4 <= most * size and x.col_stride == 1 and min(x.cols, lines.cols) >= 64
+    loose &= lines.col_stride > 0  # The kernel takes care only at the end of K.
     return min(most, VECTOR_BYTES // size) if loose else x.vector_width(most)
 
 

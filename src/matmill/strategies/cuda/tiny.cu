@@ -72,9 +72,46 @@ struct alignas(16) Group {
     }
   }
 
-  INLINE void fetch(const T* from, const Strides& strides, bool by_rows, int count) {
+  static constexpr bool SCATTERED = ORDER == BY_ELEMENT && WIDTH > 1;  // An element a matrix.
+
+  INLINE void fetch(const T* array, int64 first, const Problem& p, const Strides& strides,
+                    bool by_rows, int count) {
+    const T* from = array + p.offset(strides.batch, first);
+    if constexpr (LOOSE)
+      if (reaches_end(from, array, strides, by_rows, count))
+        return fetch_singly(from, strides, by_rows, count);
+    fetch_vectors(from, strides, by_rows, count);
+  }
+
+  // Whether a loose load of this group might pass the array's last byte.
+  INLINE bool reaches_end(const T* from, const T* array, const Strides& strides, bool by_rows,
+                          int count) const {
+    const auto reach = [](int size, int64 stride) { return (size - 1) * larger<int64>(stride, 0); };
+    int64 last =
+        ORDER == DENSE ? (GROUP - 1) * SIZE : reach(MATRICES, strides.batch[BATCH_RANK - 1]);
+    for (int i = 0; TABULATED && i < count; ++i) last = larger(last, offsets[i]);
+    last +=
+        reach(by_rows ? LINES : LENGTH, strides.row) + reach(by_rows ? LENGTH : LINES, strides.col);
+    return overhangs(from + last, array + strides.end);
+  }
+
+  INLINE void fetch_singly(const T* from, const Strides& strides, bool by_rows, int count) {
+    NO_UNROLL
+    for (int round = 0; round < ROUNDS; ++round) {
+      const Move m = move(round, from, strides, by_rows, count);
+      put(m, load_some<WIDTH, true>(m.there, m.valid));
+    }
+  }
+
+  static INLINE void put(const Move& m, const Vector<T, WIDTH>& moved) {
+    if (!SCATTERED && m.has_room) store(m.here, moved);
+    UNROLL
+    for (int j = 0; SCATTERED && j < WIDTH; ++j)
+      if (m.has_room) m.here[j * MATRIX_PITCH] = moved[j];
+  }
+
+  INLINE void fetch_vectors(const T* from, const Strides& strides, bool by_rows, int count) {
     constexpr int BYTES = WIDTH * sizeof(T);
-    constexpr bool SCATTERED = ORDER == BY_ELEMENT && WIDTH > 1;  // One element for each matrix.
     // Asynchronous copies are slow when their runs are broken by padding.
     if constexpr (BYTES >= 4 && !LOOSE && !SCATTERED && (MATRIX_PITCH == SIZE || BYTES < 16)) {
       UNROLL
@@ -104,10 +141,7 @@ struct alignas(16) Group {
           if constexpr (BYTES < 4) moved.words[0] = held[i];
           else moved = held[i];
           if (!LOOSE && m.valid % WIDTH) moved = load_some<WIDTH, true>(m.there, m.valid);
-          if (!SCATTERED && m.has_room) store(m.here, moved);
-          UNROLL
-          for (int j = 0; SCATTERED && j < WIDTH; ++j)
-            if (m.has_room) m.here[j * MATRIX_PITCH] = moved[j];
+          put(m, moved);
         }
       }
     }
@@ -229,9 +263,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     out.tabulate(p, p.out, first, count);
     __syncthreads();
   }
-  a.fetch(call.a + p.offset(p.a.batch, first), p.a, A_ALONG_K, count);
-  b.fetch(call.b + p.offset(p.b.batch, first), p.b, !B_ALONG_K, count);
-  if constexpr (HAS_BETA) out.fetch(results, p.out, true, count);
+  a.fetch(call.a, first, p, p.a, A_ALONG_K, count);
+  b.fetch(call.b, first, p, p.b, !B_ALONG_K, count);
+  if constexpr (HAS_BETA) out.fetch(call.out, first, p, p.out, true, count);
   commit_copies();
   await_copies<0>();
   __syncthreads();

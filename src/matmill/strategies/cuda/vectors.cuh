@@ -44,9 +44,15 @@ INLINE void store(T* to, const Vector<T, N>& values) {
   *reinterpret_cast<Vector<T, N>*>(to) = values;
 }
 
+// Whether the aligned word that holds `element` goes on past `end`.
+template <class T>
+INLINE bool overhangs(const T* element, const T* end) {
+  return (reinterpret_cast<uint64>(element) | 3) >= reinterpret_cast<uint64>(end);
+}
+
 // Narrow elements from any address, as the aligned words that hold them, shifted into place.
 // Zeros unless `inside`: a branch round the whole would wait for each load before the next.
-// Words that hold none of the first `valid` are not read.
+// Words that hold none of the first `valid` are not read. None may overhang the array's end.
 template <int N, class T>
 INLINE Vector<T, N> load_loose(const T* from, bool inside, int valid = N) {
   constexpr int WORDS = N * sizeof(T) / 4;

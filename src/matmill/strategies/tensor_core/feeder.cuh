@@ -68,6 +68,19 @@ struct Run {
     }
   }
 
+  // The same for a LOOSE run, a byte at a time, so that nothing after it is read.
+  INLINE void fetch_bytes(const uint8* from, int skipped, int valid, int row, int rows) {
+    const int end = row < rows ? (skipped + smaller(valid, WIDTH)) * sizeof(T) : 0;
+    UNROLL
+    for (int i = 0; i <= UNITS; ++i) {
+      Unit& unit = i < UNITS ? loaded.words[i] : extra;
+      unit = 0;
+      NO_UNROLL
+      for (int byte = smaller(end, 4 * i + 4) - 1; byte >= 4 * i; --byte)
+        unit = unit << 8 | from[byte];
+    }
+  }
+
   // With zeros after the first `kept`.
   INLINE Elements elements(int skipped, int kept) const {
     Elements shifted = loaded;
@@ -111,21 +124,19 @@ struct Feeder {
   INLINE void advance() { first += ALONG_K ? STEP : int64(stride) * STEP; }
 
   // What lies past `depth` is zero. What lies past the last line reaches no stored sum.
-  INLINE void fetch(int depth) {
+  // `end` is that of the whole array.
+  INLINE void fetch(int depth, const T* end) {
     const int valid = (ALONG_K ? depth : lines) - inner * WIDTH;
     const bool is_needed = valid > 0 && has(0);
     const int rows = is_needed ? (ALONG_K ? lines : depth) - outer * RUNS : 0;
-    UNROLL
-    for (int i = 0; i < EACH; ++i) {
-      UNROLL
-      for (int j = 0; j < RUNS; ++j) {
-        const int row = i * JUMP * RUNS + j;
-        const int like = row % PERIOD;
-        const auto* base = reinterpret_cast<const uint8*>(first + (like * stride - skipped(like)));
-        held[i][j].fetch(offset_by(base, stride * int(sizeof(T)), row - like), skipped(like), valid,
-                         row, rows);
-      }
-    }
+    if constexpr (Run<T, WIDTH, ALIGNED>::LOOSE)
+      if (overhangs(first + int64(rows - 1) * larger(stride, 0) + (WIDTH - 1), end))
+        return for_each_run([&](auto& run, const uint8* from, int skipped, int row) {
+          run.fetch_bytes(from, skipped, valid, row, rows);
+        });
+    for_each_run([&](auto& run, const uint8* from, int skipped, int row) {
+      run.fetch(from, skipped, valid, row, rows);
+    });
   }
 
   // Cuts what was fetched, or leaves it WHOLE.
@@ -164,6 +175,20 @@ struct Feeder {
   }
 
  private:
+  template <class Each>
+  INLINE void for_each_run(Each each) {
+    UNROLL
+    for (int i = 0; i < EACH; ++i) {
+      UNROLL
+      for (int j = 0; j < RUNS; ++j) {
+        const int row = i * JUMP * RUNS + j;
+        const int like = row % PERIOD;
+        const auto* base = reinterpret_cast<const uint8*>(first + (like * stride - skipped(like)));
+        each(held[i][j], offset_by(base, stride * int(sizeof(T)), row - like), skipped(like), row);
+      }
+    }
+  }
+
   // Elements that come before a run in its first word.
   INLINE int skipped(int row) const {
     return (uint32(reinterpret_cast<uint64>(first)) / sizeof(T) + row % PERIOD * stride) % PERIOD;

@@ -109,9 +109,12 @@ INLINE void multiply_tiles(const Call& call, const Problem& p) {
     return work;
   };
   const auto depth_of = [&](int step) { return smaller(int(p.k) - step * STEP, STEP); };
+  const auto fetch = [&](int depth) {
+    a.fetch(depth, call.a + p.a.end), b.fetch(depth, call.b + p.b.end);
+  };
 
   Work next = begin(tiles[blockIdx.x]);
-  a.fetch(depth_of(next.first)), b.fetch(depth_of(next.first));
+  fetch(depth_of(next.first));
   for (int turn = 0; uint32(next.number) < tiles.count;) {
     const Work work = next;
     Warp<Words> warp;
@@ -136,7 +139,7 @@ INLINE void multiply_tiles(const Call& call, const Problem& p) {
       if (step + 1 < work.last) a.advance(), b.advance(), coming = depth_of(step + 1);
       else if (uint32(next.number += gridDim.x) < tiles.count)
         next = begin(tiles[next.number]), coming = depth_of(next.first);
-      a.fetch(coming), b.fetch(coming);
+      fetch(coming);
 
       if (!is_inside) continue;
       if (!has_outliers) warp.template multiply<false>(stage, depth);
