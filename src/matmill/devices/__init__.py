@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from matmill.devices.cuda import current_gpu
+
 
 def check_name(name: object) -> str:
     """A device as users give it (a string or a torch.device), as its name."""
@@ -15,4 +17,4 @@ def check_name(name: object) -> str:
 
 def gpu_index(name: str) -> int:
     """Of a checked name that starts with "cuda"."""
-    return int(name.partition(":")[2] or 0)
+    return current_gpu() if name == "cuda" else int(name.partition(":")[2])

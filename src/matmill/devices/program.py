@@ -17,6 +17,7 @@ Constant: TypeAlias = bool | int | DType
 # scratch, then alpha and beta in 16 bytes each.
 CALL = struct.Struct("4Q32s")
 BUFFERS = ("a", "b", "out", "scratch")
+LEGACY_STREAM = 1  # The stream that all threads share, which the array libraries call 0.
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,14 @@ def open_gpu(index: int) -> CudaDevice:
         return _opened[index]
 
 
+def current_gpu() -> int:
+    """The calling thread's, as `torch.cuda.set_device` or `cupy.cuda.Device.use` has set it."""
+    require_packages()
+    from matmill.devices.cuda.device import gpu_of_context
+
+    return gpu_of_context()
+
+
 def is_started() -> bool:
     return bool(_opened)
 

@@ -11,15 +11,25 @@ from ctypes import c_char_p, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
 from matmill.devices.program import BUFFERS, CALL, Gemm, Runner
-from matmill.dtypes import accumulator
+from matmill.dtypes import HALVES, accumulator
 from matmill.errors import DeviceError
 
 # From library_types.h and cublas_api.h.
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}
-_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F_PEDANTIC, _COMPUTE_TF32 = 68, 69, 71, 77
 _NO_REDUCED_PRECISION_SUMS = 16
 _DEFAULT_ALGORITHM = -1
 _ALLOCATION_FAILED = 3
+
+
+def _compute_type(gemm: Gemm) -> int:
+    """Only a pedantic type keeps its precision under settings such as NVIDIA_TF32_OVERRIDE=1."""
+    if gemm.allows_tf32:
+        return _COMPUTE_TF32
+    if gemm.operand_dtype in HALVES:  # Pedantic would keep them off the tensor cores.
+        return _COMPUTE_32F
+    is_double = gemm.result_dtype.name in ("float64", "complex128")
+    return _COMPUTE_64F_PEDANTIC if is_double else _COMPUTE_32F_PEDANTIC
 
 
 class Cublas:
@@ -46,8 +56,7 @@ class Cublas:
         a, b, out = gemm.operands
         scalar = accumulator(gemm.result_dtype)
         one_and_zero = scalar.type(1).tobytes().ljust(16, b"\0") + bytes(16)
-        double = scalar.name in ("float64", "complex128")
-        compute = _COMPUTE_64F if double else _COMPUTE_TF32 if gemm.allows_tf32 else _COMPUTE_32F
+        compute = _compute_type(gemm)
         function = (
             library.cublasGemmBatchedEx if gemm.by_pointers else library.cublasGemmStridedBatchedEx
         )

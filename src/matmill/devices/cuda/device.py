@@ -19,7 +19,7 @@ from matmill.devices.cuda.launcher import Launcher
 from matmill.devices.cuda.lifetimes import keep_until_done
 from matmill.devices.cuda.pool import pool_keeping, spare
 from matmill.devices.cuda.status import check, driver_version
-from matmill.devices.program import Gemm, Gpu, Kernel, Launch, Runner
+from matmill.devices.program import LEGACY_STREAM, Gemm, Gpu, Kernel, Launch, Runner
 from matmill.errors import DeviceError
 
 _OLDEST_CAPABILITY = (7, 5)
@@ -37,6 +37,18 @@ def gpu_count() -> int:
         ) from None
     check(status, "starting")
     return int(check(driver.cuDeviceGetCount(), "counting GPUs"))
+
+
+def gpu_of_context() -> int:
+    """0 for a thread that has no context yet."""
+    gpu_count()
+    status, handle = driver.cuCtxGetDevice()
+    return 0 if status else int(handle)
+
+
+def explicit(stream: int) -> int:
+    """The bindings take 0 for the thread's own stream, if an environment variable says so."""
+    return stream or LEGACY_STREAM
 
 
 def gpu_holding(pointer: int) -> int:
@@ -169,7 +181,7 @@ class CudaDevice:
 
     def allocate(self, size: int, stream: int) -> Allocation:
         with self.current():
-            made = driver.cuMemAllocFromPoolAsync(max(size, 1), self._pool, stream)
+            made = driver.cuMemAllocFromPoolAsync(max(size, 1), self._pool, explicit(stream))
         pointer = check(made, "allocating")
         allocation = Allocation(int(pointer))
         weakref.finalize(allocation, self._free, pointer, stream).atexit = False
@@ -178,19 +190,19 @@ class CudaDevice:
     def _free(self, pointer: Any, stream: int) -> None:
         if os.getpid() == self._process:
             with self.current():
-                check(driver.cuMemFreeAsync(pointer, stream), "freeing")
+                check(driver.cuMemFreeAsync(pointer, explicit(stream)), "freeing")
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         """Between the host and the GPU, either way."""
         with self.current():
-            check(driver.cuMemcpyAsync(target, source, size, stream), "copying")
+            check(driver.cuMemcpyAsync(target, source, size, explicit(stream)), "copying")
 
     def transfer(self, target: int, source: int, size: int, stream: int) -> None:
         """`copy` and wait, with this GPU current already: each driver call yields the GIL."""
         try:
-            check(driver.cuMemcpyAsync(target, source, size, stream), "copying")
+            check(driver.cuMemcpyAsync(target, source, size, explicit(stream)), "copying")
         finally:  # Even after Ctrl-C, the next thread must find the buffer at rest.
-            check(driver.cuStreamSynchronize(stream), "waiting for the GPU")
+            check(driver.cuStreamSynchronize(explicit(stream)), "waiting for the GPU")
 
     def read(self, pointer: int, size: int, stream: int) -> bytes:
         landing = ctypes.create_string_buffer(size)
@@ -200,13 +212,13 @@ class CudaDevice:
 
     def synchronize(self, stream: int) -> None:
         with self.current():
-            check(driver.cuStreamSynchronize(stream), "waiting for the GPU")
+            check(driver.cuStreamSynchronize(explicit(stream)), "waiting for the GPU")
 
     def order(self, earlier: int, later: int) -> None:
         """Makes stream `later` wait for what `earlier` holds now."""
         with self.current():
             event = self._mark(earlier)
-            check(driver.cuStreamWaitEvent(later, event, 0), "ordering streams")
+            check(driver.cuStreamWaitEvent(explicit(later), event, 0), "ordering streams")
             check(driver.cuEventDestroy(event), "ordering streams")
 
     def branch(self, stream: int) -> int:
@@ -239,14 +251,14 @@ class CudaDevice:
 
     def is_capturing(self, stream: int) -> bool:
         with self.current():
-            capture = check(driver.cuStreamIsCapturing(stream), "inspecting the stream")
+            capture = check(driver.cuStreamIsCapturing(explicit(stream)), "inspecting the stream")
         return bool(capture != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def _mark(self, stream: int) -> Any:
         flags = driver.CUevent_flags
         quiet = flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC
         event = check(driver.cuEventCreate(quiet), "making an event")
-        check(driver.cuEventRecord(event, stream), "recording an event")
+        check(driver.cuEventRecord(event, explicit(stream)), "recording an event")
         return event
 
 

@@ -21,7 +21,9 @@ _pointer = ctypes.c_void_p.from_param
 @functools.cache
 def _launch_function() -> Any:
     """cuLaunchKernelEx itself: the bindings would convert each argument again on every call."""
-    address = check(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0), "finding the driver")
+    legacy = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM.value  # For 0.
+    found = driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, legacy)
+    address = check(found, "finding the driver")
     function = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
     function.argtypes = None  # type: ignore[assignment]  # They are converted once, beforehand.
     return function

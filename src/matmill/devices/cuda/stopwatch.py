@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cuda.bindings import driver
 
-from matmill.devices.cuda.device import CudaDevice
+from matmill.devices.cuda.device import CudaDevice, explicit
 from matmill.devices.cuda.status import check
 
 
@@ -15,9 +15,9 @@ def time_on(device: CudaDevice, stream: int, queue: Callable[[], object]) -> flo
     with device.current():
         start, end = (check(driver.cuEventCreate(0), "making an event") for _ in range(2))
         try:
-            check(driver.cuEventRecord(start, stream), "recording an event")
+            check(driver.cuEventRecord(start, explicit(stream)), "recording an event")
             queue()
-            check(driver.cuEventRecord(end, stream), "recording an event")
+            check(driver.cuEventRecord(end, explicit(stream)), "recording an event")
             check(driver.cuEventSynchronize(end), "waiting for the GPU")
             return float(check(driver.cuEventElapsedTime(start, end), "reading the clock")) / 1e3
         finally:
@@ -28,4 +28,4 @@ def time_on(device: CudaDevice, stream: int, queue: Callable[[], object]) -> flo
 def fill(device: CudaDevice, pointer: int, byte: int, size: int, stream: int) -> None:
     """So that what is timed next cannot pass on an earlier result."""
     with device.current():
-        check(driver.cuMemsetD8Async(pointer, byte, size, stream), "filling memory")
+        check(driver.cuMemsetD8Async(pointer, byte, size, explicit(stream)), "filling memory")
