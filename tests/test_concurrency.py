@@ -72,3 +72,30 @@ def test_a_forked_child_is_told_that_it_cannot_use_the_gpu():
             print(error, flush=True)"""
     script = FORK.format(before="multiply(device='cuda')", in_child=in_child)
     assert "'spawn'" in output_of(python_process(script))
+
+
+@needs_fork
+@pytest.mark.parametrize("dtype", ["int32", "float32", "bool"])
+def test_a_fork_while_another_thread_multiplies(dtype):
+    script = f"""
+        import os, signal, threading, numpy as np, matmill
+        signal.alarm(100)
+        a = np.eye(300, dtype="{dtype}")
+        stop = threading.Event()
+
+        def work():
+            while not stop.is_set():
+                matmill.matmul(a, a, device="cpu")
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        for _ in range(20):
+            if not (child := os.fork()):
+                signal.alarm(20)
+                os._exit(int((matmill.matmul(a, a, device="cpu") != a).any()))
+            assert os.waitpid(child, 0)[1] == 0
+        stop.set()
+        thread.join()
+        print("done")
+    """
+    assert output_of(python_process(script)) == "done"

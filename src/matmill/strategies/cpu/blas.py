@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 
-import numpy as np
-
 from matmill.devices.cpu import Cpu
 from matmill.dtypes import FLOAT32, DType, is_integer
 from matmill.problem import Matrices, Problem
 from matmill.strategies.base import UnsuitableError
 from matmill.strategies.cpu import rates
-from matmill.strategies.cpu.gemm import sum_products
+from matmill.strategies.cpu.gemm import blas_matmul, sum_products
 from matmill.strategies.cpu.layouts import Array
 from matmill.strategies.cpu.modular import ModularStrategy, digit_dtype, sum_modular_products
 from matmill.strategies.cpu.panels import Pairs, Panels, cut, in_panels
@@ -94,7 +92,7 @@ def _any_products(pairs: Pairs, dtype: DType, out: Array, scratch: Scratch) -> N
     for a, b in pairs:
         is_long = a.shape[-1] > 4 * _FIRST_LOOK
         for depth in (slice(_FIRST_LOOK), slice(_FIRST_LOOK, None)) if is_long else (slice(None),):
-            np.matmul(operand("a", a[..., depth]), operand("b", b[..., depth, :]), out=counts)
+            blas_matmul(operand("a", a[..., depth]), operand("b", b[..., depth, :]), out=counts)
             out |= scratch.copy("truth", counts, dtype)
             if out.all():
                 return

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from matmill.dtypes import FLOAT32, HALVES, DType
+from matmill.strategies.cpu.fork_gate import between_forks
 from matmill.strategies.cpu.layouts import Array
 from matmill.strategies.cpu.panels import Pairs
 from matmill.strategies.cpu.scratch import Scratch
 
 BLAS_DTYPES = frozenset(np.dtype(code) for code in "fdFD")
+
+blas_matmul: Callable[..., Array] = between_forks(np.matmul)
 
 
 def suits_blas(rows: int, cols: int, row_stride: int, col_stride: int) -> bool:
@@ -39,9 +44,9 @@ def sum_products(pairs: Pairs, dtype: DType, out: Array, scratch: Scratch) -> No
 
     (a, b), *rest = pairs
     total = out if _is_ready(out, wide) else scratch.empty("total", out.shape, wide)
-    np.matmul(operand("a", a), operand("b", b), out=total)
+    blas_matmul(operand("a", a), operand("b", b), out=total)
     for a, b in rest:
         term = scratch.empty("term", out.shape, wide)
-        total += np.matmul(operand("a", a), operand("b", b), out=term)
+        total += blas_matmul(operand("a", a), operand("b", b), out=term)
     if total is not out:
         out[...] = total

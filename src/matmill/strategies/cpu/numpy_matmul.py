@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from matmill.dtypes import FLOAT32, HALVES, DType, is_device_dtype
 from matmill.problem import Matrices, Problem
 from matmill.strategies.base import Shortcut, UnsuitableError
 from matmill.strategies.cpu import rates
-from matmill.strategies.cpu.gemm import BLAS_DTYPES, suits_blas, sum_products
+from matmill.strategies.cpu.gemm import BLAS_DTYPES, blas_matmul, suits_blas, sum_products
 from matmill.strategies.cpu.layouts import Array, folded, problem_of, views
 from matmill.strategies.cpu.modular import ModularStrategy
 from matmill.strategies.cpu.panels import cut, in_panels
@@ -56,8 +57,8 @@ class NumPy(ModularStrategy):
         if whole is None or whole.count < problem.count:
             return None
         if problem.a.dtype == problem.b.dtype == dtype:
-            return np.matmul
-        return functools.partial(np.matmul, dtype=dtype, casting="unsafe")
+            return _matmul_for(dtype)
+        return functools.partial(_matmul_for(dtype), dtype=dtype, casting="unsafe")
 
     def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:
         problem = problem_of(a, b, dtype, out)
@@ -67,7 +68,8 @@ class NumPy(ModularStrategy):
             return
         if whole.count < problem.count:
             a, b, out = views(whole, a, b, out)
-        np.matmul(a, b, out=out, dtype=_working_dtype(dtype), casting="unsafe")
+        dtype = _working_dtype(dtype)
+        _matmul_for(dtype)(a, b, out=out, dtype=dtype, casting="unsafe")
 
     def _estimate_modulo(self, problem: Problem, cpu: Cpu) -> float:
         if problem.multiplications > _MOST_PYTHON_MULTIPLICATIONS:
@@ -77,6 +79,10 @@ class NumPy(ModularStrategy):
 
     def _multiply_modulo(self, a: Array, b: Array, modulus: int, out: Array) -> None:
         out[...] = a.astype(object) @ b.astype(object) % modulus
+
+
+def _matmul_for(dtype: DType) -> Callable[..., Array]:
+    return blas_matmul if dtype in BLAS_DTYPES else np.matmul
 
 
 def _working_dtype(dtype: DType) -> DType:

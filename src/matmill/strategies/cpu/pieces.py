@@ -17,6 +17,7 @@ import numpy as np
 from matmill.dtypes import DType
 from matmill.problem import Shape, ceil_div
 from matmill.strategies.cpu import rates
+from matmill.strategies.cpu.gemm import blas_matmul
 from matmill.strategies.cpu.layouts import Array
 from matmill.strategies.cpu.panels import Pairs
 from matmill.strategies.cpu.scratch import Scratch
@@ -138,7 +139,7 @@ def float_terms(
             left, right = (first, second)[::order]
             for start in range(0, k, split.chunk):
                 depth = slice(start, start + split.chunk)
-                yield shift + further, np.matmul(left[..., depth], right[..., depth, :], out=term)
+                yield shift + further, blas_matmul(left[..., depth], right[..., depth, :], out=term)
 
 
 def _digits(

@@ -17,6 +17,7 @@ _THREAD_BANDWIDTH = 25e9
 _MEMORY_BANDWIDTH = 150e9
 _FLOAT32_MULTIPLY = 1.4e-11  # On one thread, in BLAS.
 _FLOAT16_CAST = 2e-9  # NumPy converts these one at a time.
+_BLAS_CALL = 7e-8  # For each matrix of a batch.
 _BLAS_GRAIN = 1 << 18  # The multiplications for which BLAS starts another thread.
 _LOOP_MULTIPLY = {"O": PYTHON_MULTIPLY, "f": 1e-9, "c": 2e-9}
 _CACHE_BYTES = 1 << 20
@@ -49,8 +50,7 @@ def blas_seconds(problem: Problem, dtype: DType, cpu: Cpu) -> float:
     moving = memory_seconds((m * k + k * n + m * n) * dtype.itemsize, threads)
     if min(m, n) > 1:  # All but a matrix-vector product pack their operands first.
         moving *= 2
-    call = 7e-8 if dtype.kind == "c" else 2e-8
-    return NUMPY_CALL + problem.count * (call + work + moving)
+    return NUMPY_CALL + problem.count * (_BLAS_CALL + work + moving)
 
 
 def loop_seconds(problem: Problem) -> float:
