@@ -120,7 +120,7 @@ def test_mistakes_are_refused_at_once():
     with pytest.raises(ValueError, match="unknown device"):
         matmill.matmul(x, x, device="tpu")
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
-        matmill.matmul(x[x[0] > 0], x)
+        matmill.matmul(x, x[x[0] > 0])
 
 
 @on(CPU, STAGED)
@@ -155,10 +155,31 @@ def test_two_worker_processes_and_one_that_dies(target, tmp_path):
     assert died.exists()
 
 
-def test_a_chain_of_unknown_sizes_says_what_to_do():
-    x = da.from_array(np.eye(2, dtype=int), 1)
-    with pytest.raises(ValueError, match="compute_chunk_sizes"):
-        matmill.multi_dot([x[x[:, 0] > 0], x, x])
+@pytest.mark.parametrize("dtype", ["int32", "float16", "bool"])
+def test_sizes_that_dask_does_not_know(dtype):
+    a, w = random_operands(11, 6, 6, dtype)
+    keep = np.arange(11) % 4 > np.arange(11) % 3
+    kept, x = a[keep], da.from_array(a, 3)[da.from_array(keep, 3)]
+    assert_product(matmill.matmul(x, w).compute(), kept, w)
+    assert_product(matmill.matmul(x, w[0]).compute(), kept, w[0])
+    assert_product(matmill.matmul(w, x.T).compute(), w, kept.T)
+    assert_product(matmill.matmul(x.T, x).compute(), kept.T, kept)
+    assert_product(matmill.matmul(x[:, None], w).compute(), kept[:, None], w)
+    assert_product(
+        matmill.matmul(x[:, None], x[..., None]).compute(), kept[:, None], kept[..., None]
+    )
+    assert_product(matmill.multi_dot([x, np.eye(6, dtype=dtype), w]).compute(), kept, w)
+
+
+def test_unknown_sizes_that_turn_out_wrong_are_errors():
+    x = da.full((4, 2, 2), 100, dtype="int8", chunks=2)
+    some, others = (
+        x[da.from_array(np.array(keep) > 0, 2)] for keep in ([1, 0, 1, 1], [1, 1, 0, 1])
+    )
+    with pytest.raises(ValueError, match="do not match"):
+        matmill.matmul(some, others).compute()
+    with pytest.raises(OverflowError, match="is 20000, which does not fit int8"):
+        matmill.matmul(some, some, overflow="raise").compute()
 
 
 @on(EMULATOR, STAGED)

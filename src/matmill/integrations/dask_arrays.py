@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import dask.array as da
-import numpy as np
 
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.devices import check_name
@@ -14,7 +14,9 @@ from matmill.execute.job import Scalars
 from matmill.execute.jobs import Given, Options
 from matmill.integrations.dask_blocks import BlockProduct
 from matmill.integrations.rules import checked_request
-from matmill.problem import ArraySpec
+from matmill.problem import ArraySpec, Shape
+
+_ANY_SIZE = 2**40  # So that sums are kept in a type that suits any K.
 
 
 def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
@@ -23,7 +25,8 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
     if stream is not None:
         raise TypeError("Dask arrays take no stream=: each worker has streams of its own")
     a, b, given = _as_dask(a), _as_dask(b), Given(*options)
-    specs = [ArraySpec.dense(x.shape, x.dtype.newbyteorder("=")) for x in (a, b)]
+    shapes = zip(_with_stand_ins(a.shape, b.shape), (a, b), strict=True)
+    specs = [ArraySpec.dense(shape, x.dtype.newbyteorder("=")) for shape, x in shapes]
     request = checked_request(specs, scalars, options)
     has_rows, has_cols = a.ndim > 1, b.ndim > 1
     a, b = a if has_rows else a[None], b if has_cols else b[:, None]
@@ -32,6 +35,11 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
         alpha=scalars[0] if scalars else 1,
         device=None if given.device is None else check_name(given.device),
         cuts_k=max(a.numblocks[-1], b.numblocks[-2]) > 1,
+        unknown_axes=tuple(
+            axis
+            for axis in range(-min(a.ndim, b.ndim), -2)
+            if math.isnan(a.shape[axis]) and math.isnan(b.shape[axis])
+        ),
     )
     result = _graph(a, b, blocks)
     return result[..., slice(None) if has_rows else 0, slice(None) if has_cols else 0]
@@ -39,10 +47,21 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
 
 def _as_dask(x: Any) -> Any:
     array = x if isinstance(x, da.Array) else da.from_array(NUMPY.plain(x))
-    if np.isnan(array.shape).any():
-        raise ValueError("a Dask array's chunk sizes are unknown: call its compute_chunk_sizes()")
     # An empty chunk would keep an axis of one from being broadcast.
-    return array.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in array.chunks))
+    known = {axis: sizes for axis, sizes in enumerate(array.chunks) if not math.isnan(sum(sizes))}
+    return array.rechunk({axis: tuple(filter(None, x)) or (0,) for axis, x in known.items()})
+
+
+def _with_stand_ins(a: Shape, b: Shape) -> list[Shape]:
+    """Shapes to check the call by. After `x[mask]`, Dask has NaN for a size."""
+    inner = [(a[-1], b[-min(2, len(b))])] if a and b else []
+    batch = [pair for pair in zip(a[-3::-1], b[-3::-1], strict=False) if 1 not in pair]
+    if any(math.isnan(x) != math.isnan(y) for x, y in inner + batch):
+        raise ValueError(
+            f"shapes {a} and {b} pair an unknown size with a known one: "
+            "call compute_chunk_sizes() on the Dask array"
+        )
+    return [tuple(_ANY_SIZE if math.isnan(n) else n for n in shape) for shape in (a, b)]
 
 
 def _graph(a: Any, b: Any, blocks: BlockProduct) -> Any:

@@ -13,6 +13,7 @@ from matmill.dtypes import DType
 from matmill.execute import sums
 from matmill.execute.job import Request
 from matmill.execute.jobs import Given
+from matmill.execute.overflow import overflow_error
 from matmill.execute.overflow_panels import overflow_in_panel
 
 _INT64: DType = np.dtype(np.int64)
@@ -31,9 +32,15 @@ class BlockProduct:
     alpha: Any
     device: str | None
     cuts_k: bool
+    unknown_axes: tuple[int, ...]  # Of the batch, along which neither size was known.
 
     def term(self, a: Any, b: Any) -> Any:
         request = self.request
+        if any(a.shape[axis] != b.shape[axis] for axis in self.unknown_axes):
+            raise ValueError(  # A block of one matrix would be broadcast.
+                f"blocks of shapes {a.shape} and {b.shape} do not match: "
+                "call compute_chunk_sizes() on both Dask arrays"
+            )
         if request.is_checked:
             return self._true_product(a, b)[..., None]
         dtype = request.dtype
@@ -53,7 +60,10 @@ class BlockProduct:
             misfits = (total < np.iinfo(dtype).min) | (total > np.iinfo(dtype).max)
             if misfits.any():
                 at = tuple(map(int, np.unravel_index(int(misfits.argmax()), total.shape)))
-                starts = tuple(int(start) for start, _ in block_info[0]["array-location"])
+                starts = tuple(start for start, _ in block_info[0]["array-location"])
+                if np.isnan(starts).any():  # Dask does not know where this block lies.
+                    raise overflow_error(None, int(total[at]), dtype)
+                starts = tuple(map(int, starts))
                 raise overflow_in_panel(self.request, starts, at, int(total[at]))
         return sums.cast(total, dtype)
 
