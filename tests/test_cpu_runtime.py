@@ -132,3 +132,16 @@ def test_a_failed_part_is_raised() -> None:
 
     with pytest.raises(ZeroDivisionError):
         share_out(work, 100, 4)
+
+
+def test_floats_keep_their_bits_however_often_they_are_multiplied(tmp_path: Path) -> None:
+    script = """
+        for shape, dtype in (((20_000, 4, 4), "F"), ((300, 300, 8), "e"), ((10**5, 3, 3), "f")):
+            x = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+            x = x * (1 + 1j) ** 0.5 if dtype == "F" else x
+            y = x[:, : shape[-1]]
+            results = {matmill.matmul(x, y, device="cpu").tobytes() for _ in range(30)}
+            print(len(results), "llvmlite" in sys.modules)
+    """
+    lines = output(start(script, tmp_path)).splitlines()
+    assert (lines[0], lines[1][0], lines[2]) == ("1 False", "1", "1 True")

@@ -172,3 +172,13 @@ def test_outs_may_interleave_but_not_overlap():
     room = np.zeros((3, 2), int)
     with pytest.raises(ValueError, match="share their memory"):
         matmill.matmul_each([a, 2 * a], a, [room[:2], room[1:]])
+
+
+@everywhere
+def test_each_result_has_storage_of_its_own(target):
+    a = arrays(target, random_values((20, 4, 4), "int32"))
+    for result in matmill.matmul_each(a, a[0], **target.options):
+        if hasattr(result, "untyped_storage"):
+            assert result.untyped_storage().nbytes() == result.nbytes
+        else:
+            assert result.base is None

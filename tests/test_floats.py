@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support import BFLOAT16, random_operands
 
+import matmill
+
 FLT_MAX = float(np.finfo(np.float32).max)
 
 # NumPy warns of the invalid operations that these tests ask for.
@@ -69,3 +71,27 @@ def test_the_identity_changes_nothing(target, dtype):
     a = np.ldexp(a, exponents).astype(dtype)
     identity = np.eye(*b.shape[-2:], dtype=dtype)
     np.testing.assert_array_equal(target.multiply(a, identity), a[..., : b.shape[-1]])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "float16"])
+@pytest.mark.parametrize("zero", [0, 1e-60], ids=["zero", "zero-in-float32"])
+def test_scaling_by_zero_does_not_hide_a_nan(target, dtype, zero):
+    a, b = target.operands(dtype)
+    a[..., 0, 0] = np.nan
+    result = target.multiply(a, b, alpha=zero)
+    assert np.isnan(result[..., 0, :]).all()
+    assert not np.isnan(result[..., 1:, :]).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", [None, "cublas", "batched", "host-loop"])
+def test_alpha_zero_does_not_hide_a_nan_from_cublas(cupy, strategy):
+    a = cupy.ones((2048, 2048) if strategy is None else (64, 64))
+    a[0, 0] = np.inf
+    (listed,) = matmill.matmul_each([a], a, alpha=0, strategy=strategy)
+    old = cupy.full(a.shape, np.nan, "f")
+    matmill.matmul(*[cupy.ones_like(old)] * 2, old, beta=1e-60, strategy=strategy)
+    assert cupy.isnan(old).all()
+    for result in (matmill.matmul(a, a, alpha=0, strategy=strategy), listed):
+        assert cupy.isnan(result[0]).all()
+        assert not result[1:, 1:].any()

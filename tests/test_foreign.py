@@ -1,5 +1,6 @@
 """Arrays of libraries that matmill knows only through DLPack or the CUDA array interface."""
 
+import ctypes
 import types
 
 import numpy as np
@@ -153,3 +154,34 @@ def test_cupy_and_pytorch_in_one_call():
         assert_product(to_numpy(result), a, b)
         matmill.matmul(x, y, out.array, beta=2)
         assert_product(out.read(), a, b, old, beta=2)
+
+
+class Exported(DLPack):
+    """With a field of its versioned capsule set, as another producer would have it."""
+
+    def __init__(self, array, offset, value):
+        self.array, self.offset, self.value = array, offset, value
+
+    def __dlpack__(self, **options):
+        capsule = self.array.__dlpack__(**options)
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )(capsule, b"dltensor_versioned")
+        ctypes.c_uint32.from_address(pointer + self.offset).value = self.value
+        return capsule
+
+
+@on(CPU, CUDA)
+def test_a_copy_may_be_read_but_not_written(target):
+    x, out = (target.put(np.eye(2) * n).array for n in (3, 0))
+    copy = Exported(x, 24, 2)
+    assert matmill.matmul(copy, copy, out).tolist() == [[9, 0], [0, 9]]
+    with pytest.raises(ValueError, match="exported as a copy"):
+        matmill.matmul(out, out, copy)
+    with pytest.raises(ValueError, match="exported as a copy"):
+        matmill.matmul_each([out], out, [copy])
+
+
+def test_an_unknown_major_version_is_refused():
+    with pytest.raises(TypeError, match="exported as DLPack 2"):
+        matmill.matmul(Exported(np.eye(2), 0, 2), np.eye(2), np.empty((2, 2)))

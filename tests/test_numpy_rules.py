@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, mutually_broadcastable_shapes
-from support import BFLOAT16, CPU, poisoned, random_values
+from support import BFLOAT16, CPU, output_of, poisoned, python_process, random_values
 
 import matmill
 from matmill.dtypes import DEVICE_DTYPES
@@ -97,3 +97,14 @@ def test_out_may_be_a_tuple_of_one():
     out = np.empty((2, 2))
     assert matmill.matmul(np.eye(2), np.eye(2), out=(out,)) is out
     assert out.tolist() == [[1, 0], [0, 1]]
+
+
+def test_numpys_own_tests_pass(tmp_path):
+    (tmp_path / "test_theirs.py").write_text(
+        "import matmill\n"
+        "from numpy._core.tests import test_multiarray\n"
+        "class TestOurs(test_multiarray.TestMatmul):\n"
+        "    matmul = staticmethod(matmill.matmul)\n"
+    )
+    script = f"import pytest; raise SystemExit(pytest.main(['-q', {str(tmp_path)!r}]))"
+    assert " passed" in output_of(python_process(script))

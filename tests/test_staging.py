@@ -23,13 +23,11 @@ from support import (
 )
 
 import matmill
-from matmill.bench.scenarios import host
-from matmill.bench.workloads import Workload
 from matmill.devices import cuda
 from matmill.devices.cpu import Cpu
 from matmill.devices.cuda import link
 from matmill.devices.emulator import open_emulator
-from matmill.execute import challenge, placement, progress, staging
+from matmill.execute import placement, progress, staging
 from matmill.execute.views import ViewLibrary
 
 pytestmark = pytest.mark.emulator
@@ -84,6 +82,7 @@ class PretendGpu:
 def gpu(monkeypatch, fresh_plans):
     pretend = PretendGpu()
     monkeypatch.setattr(cuda, "_opened", {0: pretend})
+    monkeypatch.setattr(placement, "current_gpu", lambda: 0)
     monkeypatch.setattr(ViewLibrary, "gpu", lambda library, array: 0)
     # So that small arrays go in many pieces, on several threads.
     monkeypatch.setattr(link, "_BUFFER_BYTES", 700)
@@ -233,54 +232,30 @@ def test_a_gpu_with_no_memory_pools_is_not_chosen(gpu, worthwhile):
     assert not gpu.copied
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "tried", "kept"),
-    [(0.01, 0.001, False, "first"), (0.05, 0.03, True, "second"), (0.05, 0.07, True, "first")],
-    ids=["as-estimated", "beaten", "slow-but-better"],
-)
-def test_a_clock_decides_between_close_devices(first, second, tried, kept, monkeypatch):
-    clock, used = [0.0], []
-    monkeypatch.setattr(challenge, "perf_counter", lambda: clock[0])
-
-    def job(name, seconds):
-        def run(*_):
-            clock[0] += seconds if name in used else 9  # The first call compiles.
-            used.append(name)
-
-        return types.SimpleNamespace(run=run, device_name=name, request=None, choice=None, parts=1)
-
-    both = challenge.Challenged(job("first", first), job("second", second), rival_seconds=0.02)
-    challenge.settle(lambda: both.run(None, None, None, None))
-    assert used[:6] == ["first"] * 6
-    assert ("second" in used) == tried
-    for _ in range(20):
-        both.run(None, None, None, None)
-    assert {*used[-20:], both.device_name} == {kept}
-
-
-def test_the_benchmark_times_no_trial_of_devices(gpu, monkeypatch):
-    monkeypatch.setattr(placement, "_ROUND_TRIP_SECONDS", 0)
-    monkeypatch.setattr(placement, "_CLOSE", float("inf"))
-    monkeypatch.setattr(challenge, "_LOW_ESTIMATE", 0)
-    monkeypatch.setattr(host, "_THREADED_SECONDS", 0)
-    row = Workload("host", "auto", np.dtype("f4"), np.dtype("f4"), (16, 16), (16, 16))
-    on_gpu = []
-    with host.choice_of_device(row, types.SimpleNamespace(device="cuda:0")) as trial:
-        for _ in range(20):
+@pytest.mark.parametrize("out_dtype", ["float32", "int32"])
+@pytest.mark.parametrize("is_started", [False, True])
+@pytest.mark.usefixtures("worthwhile")
+def test_floats_are_placed_by_their_size_alone(gpu, is_started, out_dtype, monkeypatch):
+    monkeypatch.setattr(placement, "is_started", lambda: is_started)
+    monkeypatch.setattr(placement, "_LEAST_FLOAT_MULTIPLICATIONS", 9 * 20 * 11)
+    for m, device in ((8, "cpu"), (9, "cuda:0")):
+        a, b = random_operands(m, 20, 11, "int32" if out_dtype == "float32" else "float32")
+        arrays = a, b, np.empty((m, 11), out_dtype)
+        for _ in range(12):
             before = gpu.copied
-            trial.ours.run()
-            on_gpu.append(gpu.copied > before)
-    assert gpu.copied
-    assert len(set(on_gpu)) == 1
+            matmill.matmul(*arrays, casting="unsafe")
+            assert (gpu.copied > before) == (device != "cpu")
+            assert matmill.plan(*arrays, casting="unsafe").device == device
 
 
-def test_a_plan_keeps_its_device_when_a_clock_chooses_the_other(gpu, worthwhile, monkeypatch):
-    monkeypatch.setattr(placement, "_CLOSE", float("inf"))
-    monkeypatch.setattr(placement, "_trip_seconds", lambda tiling: 0)
-    monkeypatch.setattr(challenge, "_LOW_ESTIMATE", 0)
-    plan = matmill.plan(*worthwhile)
-    first = plan.device
-    for _ in range(6):
-        matmill.matmul(*worthwhile)
-    assert plan.device == first != matmill.plan(*worthwhile).device
-    assert_product(plan(), *worthwhile)
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {}, {"overflow": "raise"}], ids=str)
+def test_host_arrays_follow_the_current_gpu(gpu, worthwhile, options, monkeypatch):
+    second = cuda._opened[1] = PretendGpu()
+    second.name = "cuda:1"
+    for index, current, other in ((0, gpu, second), (1, second, gpu), (0, gpu, second)):
+        monkeypatch.setattr(placement, "current_gpu", lambda index=index: index)
+        current.copied = other.copied = 0
+        a, b = (x % 100 for x in worthwhile)
+        assert_product(matmill.matmul(a, b, **options), a, b)
+        assert (current.copied > 0, other.copied) == (True, 0)
+        assert matmill.plan(a, b, **options).device == f"cuda:{index}"

@@ -96,8 +96,8 @@ def matmul_each(
 ) -> list[Any]:
     """`[matmul(a, b) for a, b in zip(a_list, b_list)]`, with hundreds of products in each launch.
 
-    Every product is checked before any is written. Small results may be parts of one
-    allocation. The options are `matmul`'s, and hold for every product.
+    Every product is checked before any is written. The options are `matmul`'s, and hold for
+    every product.
 
     Args:
         a_list: Separately allocated arrays, of any sizes, on one device.
@@ -165,10 +165,7 @@ class Plan:
         if operands:
             return matmul(*operands, out=out, **self._options)  # type: ignore[misc]
         a, b, planned_out = self._arrays
-        # A CPU plan would otherwise move to a compiled kernel once calls had repaid loading it.
-        is_whole_on_cpu = self.device == "cpu" and self._job.parts == 1
-        pinned = {"strategy": self._job.choice.strategy} if is_whole_on_cpu else {}
-        return matmul(a, b, planned_out if out is None else out, **{**self._options, **pinned})
+        return matmul(a, b, planned_out if out is None else out, **self._options)
 
     def __repr__(self) -> str:
         choice = self._job.choice

@@ -16,6 +16,7 @@ from numpy.linalg import LinAlgError
 
 from matmill.api import MatmulOptions, matmul, single_out
 from matmill.arrays import as_dtype, foreign, library_of, stream_handle
+from matmill.arrays.meaning import check_integers_kept, in_subclass
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import DType, is_integer, result_dtype
 from matmill.planner import find_strategy
@@ -30,7 +31,11 @@ def matrix_power(a: Any, n: int, *, out: Any = None, **options: Unpack[MatmulOpt
     The options are `matmul`'s. `out`, `alpha` and `beta` apply to the last product, and the rest
     to every one. No power above the n-th is formed.
     """
-    a, out = _as_array(a), single_out(out)
+    power = _power(_as_array(a, options), n, single_out(out), options)
+    return power if out is not None else in_subclass(power, [a])
+
+
+def _power(a: Any, n: int, out: Any, options: MatmulOptions) -> Any:
     check_square(tuple(a.shape))
     try:
         n = operator.index(n)
@@ -55,12 +60,13 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     The first and the last may be vectors. Every product is taken in the type of the whole, so
     integers do not depend on the order. The options are as for `matrix_power`.
     """
-    factors, out = [_as_array(x) for x in arrays], single_out(out)
+    given, out = list(arrays), single_out(out)
+    factors = [_as_array(x, options) for x in given]
     shapes = [tuple(x.shape) for x in factors]
     chain_shape(shapes)
     if options.get("dtype") is None and any(x.dtype != factors[0].dtype for x in factors):
-        has_modulus = options.get("modulus") is not None
-        options["dtype"] = chain_dtype([_dtype_of(x) for x in factors], has_modulus).name
+        is_exact = options.get("modulus") is not None or options.get("overflow") == "raise"
+        options["dtype"] = chain_dtype([_dtype_of(x) for x in factors], is_exact).name
     rows, cols = math.prod(shapes[0][:-1]), math.prod(shapes[-1][1:])
     cuts = _cheapest_cuts([rows, *(shape[-1] for shape in shapes[:-1]), cols])
     *earlier, (_, last_cut, _) = _steps(cuts, 0, len(factors))
@@ -69,7 +75,8 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     for start, cut, stop in earlier:
         name = f"the product of arrays {start} to {stop - 1}"
         runs[start] = _inner_product(name, runs[start], runs.pop(cut), inner)
-    return matmul(runs[0], runs[last_cut], out, **options)
+    product = matmul(runs[0], runs[last_cut], out, **options)
+    return product if out is not None else in_subclass(product, given)
 
 
 def check_square(shape: Shape) -> None:
@@ -94,7 +101,7 @@ def chain_shape(shapes: Sequence[Shape]) -> Shape:
                 f"at either end, and array {index} has shape {shape}"
             )
     for index, (left, right) in enumerate(itertools.pairwise(shapes)):
-        if left[-1] != right[0]:
+        if left[-1] != right[0] and not math.isnan(left[-1] + right[0]):  # Dask may not know.
             raise ValueError(
                 f"shapes {left} and {right} not aligned, of arrays {index} and {index + 1}: "
                 f"a second shape of {(left[-1], *right[1:])} would fit"
@@ -102,13 +109,13 @@ def chain_shape(shapes: Sequence[Shape]) -> Shape:
     return shapes[0][:-1] + shapes[-1][1:]
 
 
-def chain_dtype(dtypes: Sequence[DType], has_modulus: bool) -> DType:
+def chain_dtype(dtypes: Sequence[DType], is_exact: bool) -> DType:
     floats_first = sorted(dtypes, key=is_integer)  # Else the type would depend on the order.
     common = functools.reduce(
         lambda x, y: result_dtype(x, y, None, None, "same_kind"), floats_first
     )
     is_rounded = all(map(is_integer, dtypes)) and not is_integer(common)  # uint64 and a signed type
-    return np.dtype(np.int64) if has_modulus and is_rounded else common
+    return np.dtype(np.int64) if is_exact and is_rounded else common
 
 
 def _cheapest_cuts(sides: Sequence[int]) -> dict[tuple[int, int], int]:
@@ -202,10 +209,14 @@ def _on_stream(array: Any, stream: Any) -> contextlib.AbstractContextManager[Any
     return library.on_stream(stream_handle(stream), gpu)
 
 
-def _as_array(x: Any) -> Any:
+def _as_array(x: Any, options: MatmulOptions) -> Any:
     """Lists, and whatever else belongs to no other library, become NumPy's."""
     is_numpy = isinstance(x, (np.ndarray, np.generic))  # torch.compile cannot trace their union.
-    return x if not is_numpy and any(hasattr(x, name) for name in _PROTOCOLS) else NUMPY.plain(x)
+    if not is_numpy and any(hasattr(type(x), name) for name in _PROTOCOLS):
+        return x
+    if options.get("overflow") == "raise":
+        check_integers_kept(x)
+    return NUMPY.plain(x)
 
 
 def _dtype_of(array: Any) -> DType:

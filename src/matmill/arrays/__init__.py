@@ -9,6 +9,7 @@ import numpy as np
 
 from matmill.arrays import foreign
 from matmill.arrays.base import Library
+from matmill.arrays.meaning import check_is_plain
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import DEVICE_DTYPES, DType
 
@@ -28,10 +29,12 @@ def library_of(array: Any) -> Library | None:
     elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         from matmill.arrays.cupy_arrays import CuPyLibrary
 
+        check_is_plain(type(array), cupy.ndarray)
         library = LIBRARIES.setdefault(cupy.ndarray, CuPyLibrary())
     elif isinstance(array, np.ndarray | np.generic) or not foreign.is_foreign(array):
         return NUMPY
     else:
+        check_is_plain(type(array), is_foreign=True)
         return None
     return LIBRARIES.setdefault(type(array), library)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -54,13 +53,6 @@ class Library(ABC):
         """Makes bytes that are dropped while the work that uses them is still queued."""
         return self.allocator(ArraySpec.dense((size,), np.dtype(np.uint8)), gpu)
 
-    def carve(self, block: Any, specs: Sequence[ArraySpec], starts: Sequence[int]) -> list[Any]:
-        """Dense arrays that are parts of a flat one. `starts` counts elements."""
-        return [
-            block[start : start + math.prod(spec.shape)].reshape(spec.shape)
-            for spec, start in zip(specs, starts, strict=True)
-        ]
-
     @abstractmethod
     def current_stream(self, gpu: int) -> int: ...
 
@@ -80,11 +72,4 @@ def out_of_memory(spec: ArraySpec, place: str) -> MemoryError:
     return MemoryError(
         f"{place} has no room for {format_bytes(spec.nbytes)} (shape {spec.shape}, {spec.dtype}): "
         "free some memory, or multiply in parts"
-    )
-
-
-def sparse_error(array: object, remedy: str) -> TypeError:
-    return TypeError(
-        f"matmill multiplies dense arrays, and this {type(array).__name__} is sparse: "
-        f"convert it with {remedy}, or use its own @"
     )

@@ -15,7 +15,8 @@ from matmill.problem import ArraySpec, alignment_of, dense_strides
 _HOST_KINDS = (1, 3)  # kDLCPU, kDLCUDAHost
 _CUDA_KINDS = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_READ_ONLY_FLAG = 1
+_READ_ONLY_FLAG, _COPIED_FLAG = 1, 2
+_MAJOR_VERSION = 1
 _LEGACY_STREAM = 1  # Both protocols call the default stream 1.
 
 
@@ -90,10 +91,10 @@ def is_on_gpu(array: Any) -> bool:
     return kind in _CUDA_KINDS
 
 
-def view(array: Any, stream: int | None = None) -> View:
+def view(array: Any, stream: int | None = None, *, is_out: bool = False) -> View:
     """`stream` is where device memory will be used; None for host memory."""
     if hasattr(array, "__dlpack__"):
-        return _from_dlpack(array, _LEGACY_STREAM if stream == 0 else stream)
+        return _from_dlpack(array, _LEGACY_STREAM if stream == 0 else stream, is_out)
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TypeError("matmill would ignore this array's mask: fill the masked elements first")
@@ -104,17 +105,19 @@ def view(array: Any, stream: int | None = None) -> View:
     return View(pointer or 0, spec, array, not read_only, interface.get("stream"))
 
 
-def _from_dlpack(array: Any, stream: int | None) -> View:
+def _from_dlpack(array: Any, stream: int | None, is_out: bool) -> View:
     # The capsule is kept, not consumed: its own destructor then releases the memory.
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # A producer from before DLPack 1.0.
+        capsule = array.__dlpack__(stream=stream, max_version=(_MAJOR_VERSION, 0))
+    except TypeError:  # A producer from before DLPack 1.0, which never exports a copy.
         capsule = array.__dlpack__(stream=stream)
     try:
         managed = _VersionedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
-        tensor, writable = managed.tensor, not managed.flags & _READ_ONLY_FLAG
     except ValueError:
         tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), True
+    else:
+        _check_export(managed, type(array).__name__, is_out)
+        tensor, writable = managed.tensor, not managed.flags & _READ_ONLY_FLAG
 
     name = "bool" if tensor.code == 6 else f"{_TYPE_NAMES.get(tensor.code)}{tensor.bits}"
     if name not in DEVICE_DTYPES or tensor.lanes != 1:
@@ -129,6 +132,19 @@ def _from_dlpack(array: Any, stream: int | None) -> View:
     pointer = tensor.data + tensor.byte_offset
     spec = ArraySpec(shape, strides, dtype, alignment_of(pointer))
     return View(pointer, spec, (array, capsule), writable)
+
+
+def _check_export(managed: _VersionedTensor, name: str, is_out: bool) -> None:
+    if (major := managed.version[0]) != _MAJOR_VERSION:  # The rest may be laid out otherwise.
+        raise TypeError(
+            f"this {name} is exported as DLPack {major}, and matmill reads DLPack "
+            f"{_MAJOR_VERSION}: convert it to a NumPy, CuPy or PyTorch array"
+        )
+    if is_out and managed.flags & _COPIED_FLAG:
+        raise ValueError(
+            f"this {name} is exported as a copy, so a result written to it would be lost: "
+            "pass an out that DLPack can share"
+        )
 
 
 def home(*arrays: Any) -> tuple[Any, Any]:

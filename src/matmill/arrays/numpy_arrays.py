@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from matmill.arrays.base import Library, sparse_error
+from matmill.arrays.base import Library
+from matmill.arrays.meaning import check_is_plain, leaf_types
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of
 
 _HEADER_BYTES = object.__basicsize__
@@ -35,13 +37,14 @@ class NumPyLibrary(Library):
         if not (flags.aligned and dtype.isnative):
             return None
         misalignment = address_of(array) % VECTOR_BYTES
-        return "numpy", array.shape, array.strides, dtype, misalignment, flags.writeable
+        # By number, since `long` and `longlong` are equal types with different scalars.
+        return "numpy", array.shape, array.strides, dtype.num, misalignment, flags.writeable
 
     def plain(self, array: Any) -> NDArray[Any]:
-        if hasattr(array, "nnz"):
-            raise sparse_error(array, "toarray()")
-        if isinstance(array, np.ndarray) and hasattr(array, "mask") and hasattr(array, "filled"):
-            raise TypeError("matmill would ignore the mask of a masked array: pass filled(0)")
+        if (dask := sys.modules.get("dask.array")) and isinstance(array, dask.Array):
+            array = array.compute()
+        for kind in set(leaf_types(array)) - {np.ndarray}:
+            check_is_plain(kind)
         dense = np.asarray(array)
         if dense.flags.aligned and dense.dtype.isnative:
             return dense

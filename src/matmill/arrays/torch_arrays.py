@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
-from matmill.arrays.base import Library, out_of_memory, sparse_error
+from matmill.arrays.base import Library, out_of_memory
+from matmill.arrays.meaning import sparse_error
 from matmill.arrays.torch_layouts import SEEN, layouts
 from matmill.dtypes import BFLOAT16, DEVICE_DTYPES, DType
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of, dense_strides
@@ -84,7 +85,7 @@ class TorchLibrary(Library):
 
     def plain(self, array: Any) -> Any:
         if array.layout != torch.strided or array.is_nested:
-            raise sparse_error(array, "to_dense()")
+            raise sparse_error(type(array), "to_dense()")
         if needs_gradient(array):
             raise RuntimeError(
                 "this tensor requires a gradient, which would be lost here: "

@@ -49,6 +49,7 @@ def multiply_afresh(
     a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options
 ) -> Any:
     operands = Operands((a, b), () if out is None else (out,))
+    operands.check_exact(options)
     if out is None and operands.gpu is not None and operands.maker is None:
         out = operands.new_foreign(plan(a, b, None, scalars, stream, options).request.out)
         operands = Operands((a, b), (out,))
@@ -57,7 +58,7 @@ def multiply_afresh(
         result = job.run(x, y, target[0] if target else None, scalars)
     if out is not None:
         return out
-    return operands.from_numpy(result) if operands.lead is NUMPY else result
+    return operands.from_numpy(result, a, b) if operands.lead is NUMPY else result
 
 
 def plan(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Job:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from matmill.execute.operands import Operands, devices_differ
 from matmill.execute.overflow import CheckedJob
 from matmill.execute.overlaps import with_inputs_safe
 from matmill.execute.pairs import Kind, Pairs, indices_by
-from matmill.problem import ArraySpec
 from matmill.strategies.cuda.grouped import grouped_launches
 
 _FEWEST_STACKED = 8
@@ -44,6 +42,7 @@ def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options)
         )
 
     operands = Operands([*pairs.a, *pairs.b], pairs.out)
+    operands.check_exact(options)
     if not pairs.out and operands.gpu is not None and operands.maker is None:
         jobs = (plan(*pairs[i], scalars, stream, options) for i in range(len(pairs.a)))
         made = [operands.new_foreign(job.request.out) for job in jobs]
@@ -53,9 +52,9 @@ def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options)
         plain = Pairs(arrays[:b_start], arrays[b_start:out_start], arrays[out_start:])
         kinds = plain.kinds(options)
         results = _run(plain, kinds, operands.lead, operands.gpu, scalars, options)
-    return pairs.out or (
-        list(map(operands.from_numpy, results)) if operands.lead is NUMPY else results
-    )
+    if pairs.out or operands.lead is not NUMPY:
+        return pairs.out or results
+    return [operands.from_numpy(result, *pairs[i][:2]) for i, result in enumerate(results)]
 
 
 def _run(
@@ -77,11 +76,12 @@ def _run(
         kind = kinds[members[0]]
         if device and kind.launch:
             return lambda: _multiply_grouped(pairs, kinds, members, device, lead, scalars)
-        if device and kind.is_listed:
+        is_listed = kind.is_listed and not kind.request.scales_by_zero(scalars)
+        if device and is_listed:
             from matmill.execute.listed import listed_step
 
             return listed_step(pairs, kinds, members, device, lead, scalars)
-        if kind.is_listed:  # They must be copied to the GPU anyway.
+        if is_listed:  # They must be copied to the GPU anyway.
             plan(*_stacked(pairs, kind, members), scalars, None, options)
             return lambda: _multiply_stacked(pairs, kind, members, scalars, options)
         small = max(kind.request.a.nbytes, kind.request.b.nbytes) <= _LARGEST_STACKED_BYTES
@@ -126,7 +126,7 @@ def _multiply_stacked(
     product = multiply(*_stacked(pairs, kind, members), scalars, None, options)
     product = product.reshape(len(members), *kind.out.shape)
     if not pairs.out:
-        return [product[i, ...] for i in range(len(members))]
+        return [product[i, ...].copy() for i in range(len(members))]
     for index, result in zip(members, product, strict=True):
         pairs.out[index][...] = result
     return [pairs.out[index] for index in members]
@@ -150,17 +150,16 @@ def _multiply_grouped(
     lead: Library,
     scalars: Scalars,
 ) -> list[Any]:
-    """Small matrices of the same types, by the grouped kernel. New results share an allocation."""
+    """Small matrices of the same types, by the grouped kernel."""
     kinds = [kinds[index] for index in members]
     first, gpu = kinds[0], kinds[0].gpu or 0
     chosen = slice(None) if len(members) == len(pairs.a) else members
     if pairs.out:
         results, at_out = [pairs.out[index] for index in members], pairs.pointers(pairs.out)[chosen]
     else:
-        *starts, end = accumulate([kind.room for kind in kinds], initial=0)
-        block = lead.allocator(ArraySpec.dense((end,), first.out.dtype), gpu)()
-        results = lead.carve(block, [kind.out for kind in kinds], starts)
-        at_out = lead.pointer(block) + np.array(starts) * first.out.dtype.itemsize
+        allocators = {kind: lead.allocator(kind.out, gpu) for kind in set(kinds)}
+        results = [allocators[kind]() for kind in kinds]
+        at_out = np.fromiter(map(lead.pointer, results), np.int64, len(results))
     pointers = np.stack(
         [pairs.pointers(pairs.a)[chosen], pairs.pointers(pairs.b)[chosen], at_out], 1
     )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from matmill.dtypes import DType, accumulator, as_scalar, check_scalar, scaling_dtype
+from matmill.dtypes import DType, accumulator, as_scalar, check_scalar, is_integer, scaling_dtype
 from matmill.planner import Choice
 from matmill.problem import ArraySpec, Problem, pose
 from matmill.strategies import Strategy
@@ -29,6 +30,15 @@ class Request:
     modulus: int = 0
     is_checked: bool = False  # For overflow.
     memory_limit: int | None = None
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return self.a.dtype, self.b.dtype, self.out.dtype, self.dtype
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every device and strategy gives the same bits."""
+        return all(map(is_integer, self.dtypes))
 
     def problem(self) -> Problem:
         problem = pose(self.a, self.b, self.out, self.dtype, self.has_alpha, self.has_beta)
@@ -51,6 +61,11 @@ class Request:
         dtype = self._scalar_dtype
         return b"".join(as_scalar(value, dtype).tobytes().ljust(16, b"\0") for value in scalars)
 
+    def scales_by_zero(self, scalars: Scalars) -> bool:
+        """cuBLAS then skips reading an array, and would miss the NaN that 0 · NaN is."""
+        used = itertools.compress(scalars or (), (self.has_alpha, self.has_beta))
+        return any(as_scalar(value, self._scalar_dtype) == 0 for value in used)
+
     @functools.cached_property
     def _scalar_dtype(self) -> DType:
         return accumulator(scaling_dtype(self.dtype, self.out.dtype))
@@ -69,7 +84,7 @@ class Job(ABC):
 
     @property
     def current(self) -> Job:
-        """The job that would run now, which stays on its device."""
+        """The job that would do the multiplying now. Only that one has a device and a choice."""
         return self
 
     @abstractmethod

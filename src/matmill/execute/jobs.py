@@ -23,7 +23,7 @@ from matmill.execute.on_kernels import KernelJob
 from matmill.execute.overflow import CheckedJob
 from matmill.execute.overflow_panels import CheckedInPanels
 from matmill.execute.panels import within_limit
-from matmill.execute.placement import faster_of_cpu_and_gpu
+from matmill.execute.placement import OnCurrentGpu, faster_of_cpu_and_gpu
 from matmill.execute.staging import staged_job
 from matmill.planner import find_strategy
 from matmill.problem import check
@@ -91,6 +91,9 @@ def make_request(a: Any, b: Any, out: Any, options: Options) -> Request:
             dtype = target.dtype
         dtype = residue_dtype(x.dtype, y.dtype, dtype, modulus)
     integers = is_integer(x.dtype) and is_integer(y.dtype)
+    would_round = integers and not is_integer(np.promote_types(x.dtype, y.dtype))
+    if given.overflow == "raise" and dtype is None and would_round:  # uint64 with a signed type.
+        dtype = target.dtype if target and target.dtype.kind in "iu" else np.dtype(np.int64)
     is_unsigned = dtype is not None and dtype.kind == "u"
     if given.overflow == "raise" and integers and is_unsigned and casting == "same_kind":
         casting = "unsafe"  # A negative operand keeps its value: only the result must fit.
@@ -162,4 +165,6 @@ def _host_job(request: Request, device: str | None) -> Job:
         return faster_of_cpu_and_gpu(request)
     if device == "cpu" or (device is None and isinstance(request.strategy, CpuStrategy)):
         return within_limit(request, CpuJob)
-    return staged_job(request, gpu_index(device or "cuda"))
+    if device in (None, "cuda"):
+        return OnCurrentGpu(partial(staged_job, request))
+    return staged_job(request, gpu_index(device))

@@ -24,6 +24,8 @@ from matmill.strategies.cpu.residues import combine
 # alone must save about that much. Calls that recur are likely to go on, so they need save less.
 _SAVED_BY_ONE_CALL = 0.5
 _SAVED_BY_REPEATS = 0.01
+# A kernel rounds floats differently from BLAS, so they take it from the first call or never.
+_SAVED_BY_A_FLOAT_CALL = 0.003
 
 _HUGE_PAGE = 2 << 20
 _ALWAYS_FRESH_BYTES = 32 << 20  # malloc reuses smaller blocks, whose pages do not fault again.
@@ -46,10 +48,13 @@ class CpuJob(Job):
         self._take(self._best)
         self._awaited: Kernel | None = None  # The best choice's kernel, until it is repaid.
         if isinstance(self._best.strategy, CompiledStrategy) and request.strategy is None:
-            self._awaited = self._best.strategy._work(problem).kernel
-            self._do_without_kernels("it is faster, but these calls have yet to repay its kernel")
+            self._do_without_kernels("it is faster, but by too little to repay loading its kernel")
             self._saving = self.choice.seconds - self._best.seconds
-            self._take_best_if_repaid()
+            if request.is_exact:
+                self._awaited = self._best.strategy._work(problem).kernel
+                self._take_best_if_repaid()
+            elif self._saving >= _SAVED_BY_A_FLOAT_CALL:
+                self._take(self._best)
         self._is_small = request.out.nbytes < _ALWAYS_FRESH_BYTES
         # Indices that give all three the same number of axes, of which the last two are a matrix.
         has_rows, has_cols = len(request.a.shape) > 1, len(request.b.shape) > 1

@@ -34,7 +34,8 @@ class KernelJob(Job):
         self._is_aligned = request.a.is_aligned and request.b.is_aligned and request.out.is_aligned
         planned = request if self._is_aligned else self._on_copies()
         self.choice = choose_for_gpu(planned.problem(), device.gpu, request.strategy)
-        if any(panel.program.gemm for panel in self.choice.panels) and not device.start_cublas():
+        self._uses_cublas = any(panel.program.gemm for panel in self.choice.panels)
+        if self._uses_cublas and not device.start_cublas():
             without = replace(device.gpu, has_cublas=False)
             self.choice = choose_for_gpu(planned.problem(), without, request.strategy)
         self._pointer_a, self._pointer_b, self._pointer_out = (r.pointer for r in readers)
@@ -53,6 +54,8 @@ class KernelJob(Job):
             call = _pack_call(at_a, at_b, self._pointer_out(out), 0, self._unscaled)
             runner(call, self._current_stream(self._gpu))
             return out
+        if self._uses_cublas and self.request.scales_by_zero(scalars):
+            return self._lean.run(a, b, out, scalars)
         packed = self._unscaled if scalars is None else self.request.pack_scalars(scalars)
         if out is None:
             out = self._allocate()
@@ -104,7 +107,7 @@ class KernelJob(Job):
 
     @functools.cached_property
     def _lean(self) -> KernelJob:
-        """The same product with no scratch at all."""
+        """The same product with no scratch at all, and no cuBLAS."""
         return self._sibling(replace(self.request, strategy=General(splits=1)))
 
     def _sibling(self, request: Request) -> KernelJob:

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from matmill.arrays import foreign, library_of, stream_handle
 from matmill.arrays.base import Library
 from matmill.arrays.foreign import View
+from matmill.arrays.meaning import check_integers_kept, in_subclass
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.devices.cuda import open_gpu
+from matmill.execute.jobs import Given, Options
 from matmill.execute.views import VIEWS
 from matmill.problem import ArraySpec
 
@@ -62,10 +64,13 @@ class Operands:
                 library.plain(array) if library else array
                 for array, library in zip(self._arrays, self._libraries, strict=True)
             ]
-            reached = [self._reach(*pair) for pair in zip(plain, self._libraries, strict=True)]
+            first = len(self.inputs)
+            reached = [
+                self._reach(array, library, is_out=index >= first)
+                for index, (array, library) in enumerate(zip(plain, self._libraries, strict=True))
+            ]
             # Another library's host array may be misaligned too.
             self._held = [NUMPY.plain(x) for x in reached] if self.gpu is None else reached
-            first = len(self.inputs)
             for out, target in zip(self.outputs, reached[first:], strict=True):
                 check_writable(out, target)
             yield self._held
@@ -74,13 +79,15 @@ class Operands:
                 if library := self._libraries[index]:
                     library.written(out, plain[index])
 
-    def _reach(self, array: Any, library: Library | None) -> Any:
+    def _reach(self, array: Any, library: Library | None, *, is_out: bool) -> Any:
         if self.gpu is None:
-            return library.to_numpy(array) if library else foreign.view(array).to_numpy()
+            if library:
+                return library.to_numpy(array)
+            return foreign.view(array, is_out=is_out).to_numpy()
         if library is self.lead:
             return array
         stream = self.lead.current_stream(self.gpu)
-        view = foreign.view(array, stream)
+        view = foreign.view(array, stream, is_out=is_out)
         if view.stream is not None:
             open_gpu(self.gpu).order(view.stream, stream)
         return view
@@ -111,9 +118,15 @@ class Operands:
         foreign.check_not_narrowed(foreign.view(array).spec, spec)
         return array
 
-    def from_numpy(self, result: NDArray[Any]) -> Any:
+    def check_exact(self, options: Options) -> None:
+        if Given(*options).overflow == "raise":
+            for array in self.inputs:
+                check_integers_kept(array)
+
+    def from_numpy(self, result: NDArray[Any], a: Any, b: Any) -> Any:
+        """The product of `a` and `b`, which are among the inputs, as an array of theirs."""
         if self.maker:
-            return self.maker.from_numpy(result)
+            return in_subclass(self.maker.from_numpy(result), (a, b))
         xp, device = foreign.home(*self.inputs)
         made = xp.asarray(result, device=device)
         foreign.check_not_narrowed(foreign.view(made).spec, NUMPY.describe(result))

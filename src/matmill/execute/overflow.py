@@ -29,12 +29,15 @@ class CheckedJob(Job):
     ) -> None:
         self.request, self._make, self._inspector = request, make, inspector
         self.unchecked = make(request, False)
-        self.choice, self.device_name = self.unchecked.choice, self.unchecked.device_name
-        self.reusable, self.parts = self.unchecked.reusable, self.unchecked.parts
+        self.reusable = self.unchecked.reusable
         self._fits = _range_of(request.dtype)
         self._specs = (request.a, request.b, request.out)[: 2 + request.has_beta]
         self._type_ranges = [_range_of(spec.dtype) for spec in self._specs]
         self._wide_job = functools.cache(self._make_wide_job)
+
+    @property
+    def current(self) -> Job:
+        return self.unchecked.current
 
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         if out is None:  # Nothing can be spoiled, so the product need not wait for the verdict.
@@ -115,7 +118,7 @@ class CheckedJob(Job):
         )
 
 
-def overflow_error(position: tuple[int, ...], value: int, dtype: DType) -> OverflowError:
+def overflow_error(position: tuple[int, ...] | None, value: int, dtype: DType) -> OverflowError:
     """It carries its `position`, `value` and `dtype`, for a caller that multiplies in parts."""
     wider = narrowest_holding(value)
     remedy = (
@@ -123,7 +126,13 @@ def overflow_error(position: tuple[int, ...], value: int, dtype: DType) -> Overf
         if wider
         else "no integer type holds it: use a modulus, or a float type"
     )
-    where = f"element {list(position)}" if position else "the result"
+    where = (
+        f"element {list(position)}"
+        if position
+        else "the result"
+        if position == ()
+        else "an element"
+    )
     error = OverflowError(f"{where} is {value}, which does not fit {dtype}; {remedy}")
     vars(error).update(position=position, value=value, dtype=dtype)
     return error

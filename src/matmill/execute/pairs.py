@@ -17,7 +17,7 @@ from matmill.dtypes import is_device_dtype
 from matmill.execute.job import Request
 from matmill.execute.jobs import Options, check_hashable, make_request
 from matmill.execute.operands import check_writable, devices_differ
-from matmill.problem import VECTOR_BYTES, ArraySpec, Problem, round_up
+from matmill.problem import ArraySpec, Problem
 from matmill.strategies.base import ClassicStrategy
 from matmill.strategies.cuda.grouped import entry_fields
 
@@ -36,7 +36,6 @@ class Kind:
     fields: bytes  # For the grouped kernel; empty where that does not suit them.
     launch: str  # Kinds with the same can share a launch; empty with `fields`.
     out: ArraySpec
-    room: int  # Elements that a new result takes, rounded up to keep the next one aligned.
     is_listed: bool  # A classic strategy takes them together, by their addresses.
 
 
@@ -119,7 +118,7 @@ class Pairs:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"at index {index}: {error}") from None
         specs, problem = (request.a, request.b, request.out), request.problem()
-        dtypes = [request.dtype, *(x.dtype for x in specs)]
+        dtypes = request.dtypes
         plain = all(map(is_device_dtype, dtypes)) and all(x.is_aligned for x in specs)
         fields = (
             entry_fields(problem)
@@ -127,12 +126,11 @@ class Pairs:
             else b""
         )
         launch = " ".join(dtype.name for dtype in dtypes) if fields else ""
-        room = round_up(request.out.nbytes, VECTOR_BYTES) // request.out.dtype.itemsize
         is_single = plain and problem.count == 1 and problem.multiplications > 0
         is_classic = isinstance(request.strategy, ClassicStrategy)
         is_listed = is_single and is_classic and not request.is_checked
         gpu = next(iter(gpus), None)
-        return Kind(request, problem, gpu, fields, launch, request.out, room, is_listed)
+        return Kind(request, problem, gpu, fields, launch, request.out, is_listed)
 
 
 def indices_by(keys: Sequence[Key]) -> dict[Key, Sequence[int]]:

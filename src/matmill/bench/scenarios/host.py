@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from time import sleep
 from timeit import repeat
 from typing import Any
 
@@ -21,7 +20,6 @@ from matmill.bench.workloads import Workload
 from matmill.devices.cpu import share_out, this_cpu
 from matmill.dtypes import DType
 from matmill.errors import format_seconds
-from matmill.execute.challenge import settle
 
 _SLOW_SECONDS = 1.0
 # After a product this long, BLAS's threads spin, and would slow the threads that feed the GPU.
@@ -52,8 +50,6 @@ def choice_of_device(row: Workload, machine: Machine) -> Iterator[Trial]:
     }
     estimate = matmill.plan(operands.a, operands.b, device="cpu")._job.choice.seconds
     if estimate > _THREADED_SECONDS:
-        settle(trial.ours.run)
-        sleep(_SPIN_SECONDS)
         calls["cpu"] = lambda: our_product(operands, device="cpu")._replace(rest=_SPIN_SECONDS)
     if estimate > _SLOW_SECONDS:
         on_gpu = min(repeat(calls[machine.device]().run, number=1, repeat=2))
