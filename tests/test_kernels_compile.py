@@ -79,6 +79,9 @@ def compiler():
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_kernel_compiles(compiler, architecture):
+    if not compiler.knows(CARDS[architecture].capability):
+        assert compiler.version() == "12.6"
+        pytest.skip("NVRTC 12.6, which PyTorch may pin, is older than Blackwell")
     for kernel in kernels_for(CARDS[architecture]):
         binary, report = compiler.compile_kernel(kernel, architecture)
         assert binary.startswith(b"\x7fELF")

@@ -13,7 +13,7 @@ from matmill.devices.cache import cache_folder
 from matmill.devices.cpu import this_cpu
 from matmill.errors import DeviceError, format_bytes
 
-# By the start of a distribution's name: CuPy's, for one, ends in its CUDA version.
+# By the start of a distribution's name: some end in their CUDA version, and two may be there.
 _PACKAGES = (
     "numpy",
     "ml-dtypes",
@@ -44,9 +44,11 @@ def info() -> None:
 def _gpus() -> Iterator[tuple[str, str]]:
     try:
         cuda.require_packages()
+        from matmill.devices.cuda import compiler
         from matmill.devices.cuda.device import gpu_count
         from matmill.devices.cuda.status import driver_version
 
+        yield "nvrtc", f"{compiler.version()} ({compiler.location()})"
         count = gpu_count()
         yield "driver", f"CUDA {driver_version()}"
     except DeviceError as error:
@@ -84,4 +86,4 @@ def _versions() -> Iterator[tuple[str, str]]:
     found = {(each.name or "").lower().replace("_", "-"): each.version for each in distributions()}
     for package in _PACKAGES:
         names = (n for n in sorted(found) if n == package or n.startswith(f"{package}-cu"))
-        yield package, next((found[name] for name in names), "not installed")
+        yield from [(name, found[name]) for name in names] or [(package, "not installed")]

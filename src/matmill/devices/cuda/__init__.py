@@ -6,16 +6,11 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
+from matmill.devices.cuda.installation import how_to_install
 from matmill.errors import DeviceError
 
 if TYPE_CHECKING:
     from matmill.devices.cuda.device import CudaDevice
-
-# By folder: matmill is not on PyPI, so its name there could be anyone's package.
-INSTALL = (
-    "in matmill's source folder, run pip install -e '.[cuda13]', "
-    "or '.[cuda12]' with a driver older than 580"
-)
 
 _opened: dict[int, CudaDevice] = {}
 _opening = threading.Lock()
@@ -52,8 +47,11 @@ def is_started() -> bool:
 def require_packages() -> None:
     try:
         from cuda.bindings import driver  # noqa: F401
+        from cuda.pathfinder import find_static_lib  # noqa: F401
     except ImportError as error:
-        raise DeviceError(f"the CUDA packages are not installed ({error}): {INSTALL}") from None
+        raise DeviceError(
+            f"the CUDA packages are not installed ({error}): {how_to_install()}"
+        ) from None
 
 
 def _after_fork() -> None:

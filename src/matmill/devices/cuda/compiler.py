@@ -6,10 +6,12 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from cuda import bindings
 from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from matmill.devices.cache import cached
-from matmill.devices.cuda import INSTALL
+from matmill.devices.cuda.installation import check_driver, check_nvrtc, how_to_install
 from matmill.devices.program import Kernel
 from matmill.devices.source import translation_unit
 from matmill.errors import DeviceError
@@ -25,13 +27,30 @@ _OPTIONS = (
 
 @functools.cache
 def version() -> str:
+    """Of the NVRTC in this process. One that PyTorch has loaded comes before any other."""
     try:
         major, minor = _check(nvrtc.nvrtcVersion())
     except (RuntimeError, OSError) as error:
         raise DeviceError(
-            f"NVRTC, the kernel compiler, did not load ({str(error).splitlines()[0]}): {INSTALL}"
+            f"NVRTC, the kernel compiler, did not load ({str(error).splitlines()[0]}): "
+            f"{how_to_install()}"
         ) from None
     return f"{major}.{minor}"
+
+
+def location() -> str:
+    return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def knows(capability: tuple[int, int]) -> bool:
+    (known,) = _check(nvrtc.nvrtcGetSupportedArchs())
+    return 10 * capability[0] + capability[1] in known
+
+
+def check_fits(driver: str, capability: tuple[int, int]) -> None:
+    """Refuses, with the remedy, a compiler that cannot serve this driver and card."""
+    check_driver(driver, version(), bindings.__version__)
+    check_nvrtc(driver, version(), location(), knows(capability))
 
 
 def cubin(kernel: Kernel, architecture: str) -> bytes:
@@ -60,7 +79,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> tuple[bytes, str]:
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise DeviceError(
                 f"NVRTC {version()} could not compile {kernel.source.name} for {architecture}; "
-                f"a newer card needs a newer CUDA extra, else please report it:\n{report}"
+                f"please report it:\n{report}"
             )
         return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), report
     finally:

@@ -23,7 +23,6 @@ from matmill.devices.program import LEGACY_STREAM, Gemm, Gpu, Kernel, Launch, Ru
 from matmill.errors import DeviceError
 
 _OLDEST_CAPABILITY = (7, 5)
-_OLDEST_DRIVER = 12.1  # The grouped kernel has over 4 KiB of parameters.
 _MOST_KEPT_BYTES = 1 << 30
 _ALREADY = contextlib.nullcontext()
 
@@ -88,15 +87,7 @@ class CudaDevice:
         self.name, self.gpu = f"cuda:{index}", _facts(handle)
         if self.gpu.capability < _OLDEST_CAPABILITY:
             raise DeviceError(f"{self.gpu.model} is older than sm_75: use device='cpu'")
-        if int(float(compiler.version())) > float(driver_version()):
-            raise DeviceError(
-                f"the driver runs CUDA {driver_version()}, and NVRTC is {compiler.version()}: "
-                "update the driver, or run pip install -e '.[cuda12]' in matmill's source folder"
-            )
-        if float(driver_version()) < _OLDEST_DRIVER:
-            raise DeviceError(
-                f"the driver runs CUDA {driver_version()}: update it to version 530 or later"
-            )
+        compiler.check_fits(driver_version(), self.gpu.capability)
         # The primary context is the one that PyTorch, CuPy and JAX use too.
         self._context = check(driver.cuDevicePrimaryCtxRetain(handle), "starting the GPU")
         self._index = index

@@ -7,27 +7,38 @@ import hashlib
 from pathlib import Path
 
 from cuda.bindings import nvjitlink
+from cuda.pathfinder import StaticLibNotFoundError, find_static_lib
 
-from matmill.devices.cuda import INSTALL
+from matmill.devices.cuda.installation import how_to_install
 from matmill.errors import DeviceError
 
 
 @functools.cache
-def _device_runtime() -> Path:
-    from cuda.pathfinder import find_static_lib
+def _version() -> str:
+    try:
+        major, minor = nvjitlink.version()
+    except (RuntimeError, OSError, nvjitlink.nvJitLinkError) as error:
+        raise DeviceError(
+            f"launching from the device needs nvJitLink ({str(error).splitlines()[0]}): "
+            f"{how_to_install()}"
+        ) from None
+    return f"{major}.{minor}"
 
-    return Path(find_static_lib("cudadevrt"))
+
+@functools.cache
+def _device_runtime() -> Path:
+    try:
+        return Path(find_static_lib("cudadevrt"))
+    except StaticLibNotFoundError:
+        raise DeviceError(
+            "launching from the device needs libcudadevrt, which pip's packages have only from "
+            f"CUDA 12.9: set CUDA_HOME to a CUDA {_version()} toolkit, or use another strategy"
+        ) from None
 
 
 def recipe() -> tuple[str, ...]:
     """What a linked kernel depends on, beyond its own code."""
-    try:
-        return str(nvjitlink.version()), hashlib.sha256(_device_runtime().read_bytes()).hexdigest()
-    except (ImportError, RuntimeError, OSError, nvjitlink.nvJitLinkError) as error:
-        raise DeviceError(
-            f"launching from the device needs nvJitLink and libcudadevrt, from CUDA 12.9 or later "
-            f"({str(error).splitlines()[0]}): {INSTALL}"
-        ) from None
+    return _version(), hashlib.sha256(_device_runtime().read_bytes()).hexdigest()
 
 
 def link(relocatable: bytes, architecture: str) -> bytes:
@@ -42,8 +53,9 @@ def link(relocatable: bytes, architecture: str) -> bytes:
         return bytes(binary)
     except nvjitlink.nvJitLinkError as error:
         raise DeviceError(
-            f"nvJitLink could not link for {architecture} ({error}): it must be at least as new "
-            f"as NVRTC and as {_device_runtime()}"
+            f"nvJitLink {_version()} could not link for {architecture} ({error}): it must be at "
+            f"least as new as NVRTC and as {_device_runtime()}. Use another strategy, or see "
+            "'Launching from the device' in docs/installing.md"
         ) from None
     finally:
         if handle is not None:

@@ -12,7 +12,7 @@ _STATUS = driver.CUresult
 _REMEDIES = {
     _STATUS.CUDA_ERROR_NO_DEVICE: "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use device='cpu'",
     _STATUS.CUDA_ERROR_NOT_INITIALIZED: "after a fork, start workers with 'spawn' instead",
-    _STATUS.CUDA_ERROR_INVALID_IMAGE: "update the driver, or install the CUDA extra that fits it",
+    _STATUS.CUDA_ERROR_INVALID_IMAGE: "the driver is too old for this NVRTC, so update it",
     _STATUS.CUDA_ERROR_NOT_SUPPORTED: "on a virtual GPU, use device arrays or device='cpu'",
     _STATUS.CUDA_ERROR_ILLEGAL_ADDRESS: "a kernel faulted, and this process must be restarted",
 }
