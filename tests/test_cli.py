@@ -188,5 +188,5 @@ def test_a_small_product_loads_nothing_heavy(command):
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout == "200\n500\n"
     assert "numpy" in loaded
-    assert not loaded & {"ml_dtypes", "orjson", "safetensors"}
+    assert not loaded & {"ml_dtypes", "filelock", "safetensors"}
     assert not loaded & {"rich", "numba", "torch", "cuda.bindings", "matplotlib", "matmill.bench"}

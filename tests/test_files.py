@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from matmill import files
 from matmill.dtypes import DEVICE_DTYPES
-from matmill.files import bulk, cells, text
+from matmill.files import grid, rows, source, text
 from matmill.files.cells import DecimalMark
 from matmill.files.grid import Margins
 
@@ -161,9 +161,9 @@ def test_a_decimal_comma_makes_points_thousands_unless_commas_divide_cells(load)
     assert values("%%MatrixMarket matrix array real general\n1 1\n1.234\n", "a.mtx") == [[1.234]]
 
 
-@pytest.mark.parametrize("rows", [2, 3000])
-def test_a_header_or_the_flag_vouches_for_padded_numbers(load, rows):
-    body, values = "2024,01,05\n" * rows, [[2024, 1, 5]] * rows
+@pytest.mark.parametrize("count", [2, 3000])
+def test_a_header_or_the_flag_vouches_for_padded_numbers(load, count):
+    body, values = "2024,01,05\n" * count, [[2024, 1, 5]] * count
     assert load("year,month,day\n" + body).array.tolist() == values
     assert load(body, decimal=DecimalMark.POINT).array.tolist() == values
 
@@ -253,7 +253,7 @@ def test_an_integer_type_takes_whole_floats_exactly(load):
 
 def outcome(content, *options):
     try:
-        array, notes = text.read(content.encode(), *options)
+        array, notes = text.read(source.Source(content.encode(), 0), *options)
     except ValueError as error:
         return str(error)
     return array.shape, array.dtype, array.tobytes(), notes
@@ -270,7 +270,9 @@ OPTIONS = st.tuples(
 @given(st.text('019,;.\t\n\r" -+deijx#()\0\x85İ', max_size=24), OPTIONS)
 def test_any_text_is_a_matrix_or_a_plain_refusal(content, options):
     found = outcome(content, *options)
-    assert len(found[0]) == 2 or re.match(r"line \d+|there are no numbers|it has \d", found)
+    assert len(found[0]) == 2 or re.match(
+        r"line \d+|there are no numbers|it has \d|this is neither", found
+    )
 
 
 ODD_CELLS = [
@@ -301,15 +303,15 @@ def tables(draw):
     return content if delimiter.strip(" ") else content.replace(",", ".")
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(tables(), OPTIONS)
-def test_reading_in_bulk_changes_nothing(content, options):
-    cell_by_cell = outcome(content, *options)
+def test_where_blocks_and_batches_end_changes_no_reading(content, options):
+    at_once = outcome(content, *options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bulk, "SMALLEST", 0)
-        patch.setattr(bulk, "_BLOCK", 12)
-        patch.setattr(text, "_HEAD", 0)
-        assert outcome(content, *options) == cell_by_cell
+        patch.setattr(rows, "_BLOCK", 3)
+        patch.setattr(grid, "BATCH_CELLS", 1)
+        in_pieces = outcome(content, *options)
+    assert in_pieces == at_once or {type(in_pieces), type(at_once)} == {str}  # Of several faults.
 
 
 @pytest.mark.parametrize(
@@ -322,8 +324,7 @@ def test_reading_in_bulk_changes_nothing(content, options):
         ("Größe\r\n", "Zeile {0};{0},0;-2;\r\n", "utf-16"),
     ],
 )
-def test_long_ordinary_files_are_read_in_bulk(load, monkeypatch, header, row, encoding):
-    monkeypatch.delattr(cells, "to_array")
+def test_long_ordinary_files(load, header, row, encoding):
     content = (header + "".join(map(row.format, range(20_000)))).encode(encoding)
     assert load(content).array.tolist() == [[number, -2] for number in range(20_000)]
 

@@ -95,10 +95,10 @@ def test_a_big_endian_npy_file(load):
     assert load(saved(MATRIX.astype(">i2")), "m.npy").tolist() == MATRIX.tolist()
 
 
-def test_a_large_npy_file_is_mapped_and_changes_stay_out_of_it():
+def test_a_npy_file_is_mapped_on_request_and_changes_stay_out_of_it():
     np.lib.format.open_memmap("m.npy", "w+", "f8", (2048, 2048), fortran_order=True)[1, 2] = 5
     tracemalloc.start()
-    array = matmill.load("m.npy")
+    array = matmill.load("m.npy", mmap=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (array[1, 2], peak < array.nbytes / 8) == (5, True)

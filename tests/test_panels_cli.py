@@ -19,7 +19,7 @@ ARGUMENTS = ["multiply", "a.npy", "b.npy", "-o", "c.npy", "--memory-limit", "64K
 @pytest.fixture(autouse=True)
 def operands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(files, "_LEAST_MAPPED_BYTES", 1)
+    monkeypatch.setattr(files, "LEAST_MAPPED_BYTES", 1)
     a, b = random_operands(90, 70, 80, "int32", bits=8)
     np.save("a.npy", a)
     np.save("b.npy", np.asfortranarray(b))

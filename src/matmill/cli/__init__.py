@@ -15,6 +15,7 @@ import matmill
 from matmill.cli import bench, compare, demo, explain, info, multiply, power, verify
 from matmill.cli.output import BAD_INPUT, INTERRUPTED, SYSTEM_FAILURE, note
 from matmill.dtypes import narrowest_holding
+from matmill.files.whole import exiting_on_signals
 
 app = typer.Typer(
     add_completion=False,
@@ -95,11 +96,10 @@ def _in_flags(message: str) -> str:
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):  # End quietly when a reader such as `head` has had enough.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    # Leave as after Ctrl-C, so that no draft of an output stays behind.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if sys.stdout is None:
         note("matmill: standard output is closed: send it to a file, or to /dev/null")
         sys.exit(BAD_INPUT)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has µ and ×.
-    sys.exit(run(sys.argv[1:]))
+    with exiting_on_signals():
+        sys.exit(run(sys.argv[1:]))

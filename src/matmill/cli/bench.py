@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from matmill.cli import settings
-from matmill.cli.output import check_plot
+from matmill.cli.output import check_plot, check_reports
 
 
 def bench(
@@ -60,6 +60,7 @@ def bench(
         raise ValueError("--seed needs --random")
     if plot and not (sizes or from_csv):
         raise ValueError("--plot needs --sizes or --from-csv")
+    check_reports([from_csv], {"--csv": csv_path, "--plot": plot})
     if plot:
         check_plot(plot)
         from matmill.bench.chart import draw

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from matmill.cli import inputs, settings
-from matmill.cli.output import check_plot
+from matmill.cli.output import check_plot, check_reports
 
 
 def compare(
@@ -71,6 +71,7 @@ def compare(
             "--csv": csv_path, "--plot": plot, "--from-csv": from_csv,
         }
     )  # fmt: skip
+    check_reports([a, b, from_csv], {"--csv": csv_path, "--plot": plot})
     if plot:
         check_plot(plot)
     if from_csv:

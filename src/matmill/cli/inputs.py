@@ -75,7 +75,7 @@ def readings_of(
 
 
 def load(path: Path, dtype: DType | None, reading: Reading) -> files.Loaded:
-    loaded = files.load(path, dtype, *reading)
+    loaded = files.load(path, dtype, *reading, mapped_from=files.LEAST_MAPPED_BYTES)
     for line in loaded.notes:
         note(line)
     return loaded

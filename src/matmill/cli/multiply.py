@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import enum
-import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -88,10 +87,13 @@ def multiply(
             arrays[index] = arrays[index].mT
     shapes = [x.shape for x in arrays]
     if len(arrays) == 2:  # These alone may be batches.
-        compute, shape = functools.partial(matmill.matmul, *arrays), result_shape(*shapes)
+        deliver(
+            lambda **x: matmill.matmul(*arrays, **x), arrays, result_shape(*shapes), options, output
+        )
     else:
-        compute, shape = functools.partial(matmill.multi_dot, arrays), chain_shape(shapes)
-    deliver(compute, arrays, shape, options, output)
+        deliver(
+            lambda **x: matmill.multi_dot(arrays, **x), arrays, chain_shape(shapes), options, output
+        )
 
 
 def options_of(
@@ -114,18 +116,23 @@ def options_of(
 
 def deliver(
     compute: Callable[..., Any],
-    operands: Sequence[NDArray[Any]],
+    operands: list[NDArray[Any]],
     shape: Shape,
     options: MatmulOptions,
     output: Path | None,
 ) -> None:
-    """Shows or saves a result. An output that cannot take it is refused before the work."""
+    """Shows or saves a result. An output that cannot take it is refused before the work.
+
+    Empties `operands`, which must be the only hold on them: the output may be a mapped one.
+    """
     dtypes = [x.dtype for x in operands]
     result = options["dtype"] or chain_dtype(dtypes, options["modulus"] is not None)
 
     def product(out: NDArray[Any] | None) -> NDArray[Any]:
         with progress_bar():
-            return np.asarray(compute(out=out, **options))
+            values = np.asarray(compute(out=out, **options))
+        operands.clear()
+        return values
 
     if output is None and sys.stdout.isatty():
         _show(product(None))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from matmill import files
 from matmill.errors import DeviceError
 
 WRONG_PRODUCT, BAD_INPUT, SYSTEM_FAILURE, INTERRUPTED = 1, 2, 3, 130
@@ -43,6 +44,17 @@ def side_by_side(*parts: object) -> str:
     widths = [max(map(len, block)) for block in blocks]
     lines = itertools.zip_longest(*blocks, fillvalue="")
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def check_reports(inputs: Sequence[str | Path | None], reports: dict[str, Path | None]) -> None:
+    """Refuses a report, given with its flag, that would overwrite an input or another report."""
+    taken = [path for path in inputs if path]
+    for flag, report in reports.items():
+        if report:
+            for path in taken:
+                if files.is_same_file(path, report):
+                    raise ValueError(f"{flag} {report} would overwrite {path}: choose another name")
+            taken.append(report)
 
 
 def check_plot(path: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Annotated
 
 from typer import Argument
@@ -30,6 +29,9 @@ def power(
     options = multiply.options_of(dtype, modulus, overflow, device, strategy, memory_limit)
     readings = inputs.readings_of(1, decimal, skip_rows, skip_columns)
     wraps = overflow == multiply.OnOverflow.WRAP
-    (x,) = inputs.load_operands([a], options["dtype"], readings, modulus, wraps)
-    check_square(x.shape)
-    multiply.deliver(partial(matmill.matrix_power, x, n), [x], x.shape, options, output)
+    arrays = inputs.load_operands([a], options["dtype"], readings, modulus, wraps)
+    shape = arrays[0].shape
+    check_square(shape)
+    multiply.deliver(
+        lambda **x: matmill.matrix_power(arrays[0], n, **x), arrays, shape, options, output
+    )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import gzip
 import importlib
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,15 +19,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matmill.dtypes import DType
-from matmill.files import market, names, npy, source, text
+from matmill.files import limits, market, names, npy, source, text
 from matmill.files.cells import DecimalMark
 from matmill.files.grid import Margins
-from matmill.files.whole import check_writable, replacing
+from matmill.files.whole import check_writable, exiting_on_signals, locked, replacing
 
 _ARCHIVES = {".npz": "npz", ".safetensors": "tensors"}  # Their modules, which load slowly.
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 _OUTPUTS = (".npy", *_ARCHIVES, ".mtx", *_DELIMITERS)
-_LEAST_MAPPED_BYTES = 32 << 20  # Less is not worth needing a file system that can map it.
+LEAST_MAPPED_BYTES = 16 << 20  # Less is not worth needing a file system that can map it.
 
 # Some of these would otherwise pass for text with a title.
 _OTHER_FORMATS = {
@@ -51,25 +53,31 @@ def load(
     dtype: DType | None = None,
     decimal: DecimalMark | None = None,
     margins: Margins | None = None,
+    mapped_from: float = math.inf,
 ) -> Loaded:
-    """The options say how to read text; a binary file says that itself."""
+    """The options say how to read text. A .npy file of `mapped_from` bytes or more is mapped."""
     path, name = names.split(given)
     label = "standard input" if path == source.PIPE else path
     with _naming(label):
         found = source.read(path)
-        suffix = _suffix_by_content(found.content[:16]) or _suffix(path)
+        suffix = _suffix_by_content(found.start) or _suffix(path)
         if suffix in _ARCHIVES:
             with found.on_disk() as stored:
                 return Loaded(_archive_module(suffix).read(stored, name))
         if name is not None:
             raise ValueError(f"this is no .npz or .safetensors file, so it has no array {name!r}")
         if suffix == ".npy":
-            return Loaded(npy.read(found.content))
-        content = text.as_utf8(found.content)
-        if suffix == ".mtx" or market.BANNER.match(content):
-            array, notes = market.read(content, dtype, decimal)
+            if found.path and found.size >= mapped_from:
+                return Loaded(npy.map_file(found.path))
+            with found.open() as stream:
+                size = stream.seek(0, os.SEEK_END)  # Of what was opened, if the file was replaced.
+                stream.seek(0)
+                return Loaded(npy.read(stream, size))
+        limits.check_fits(found.size, "reading it as text")
+        if suffix == ".mtx" or market.banner_of(found):
+            array, notes = market.read(found, dtype, decimal)
         else:
-            array, notes = text.read(content, dtype, decimal, margins or Margins())
+            array, notes = text.read(found, dtype, decimal, margins or Margins())
     return Loaded(array, is_text=True, notes=[f"{label}: {note}" for note in notes])
 
 
@@ -89,9 +97,10 @@ def check_savable(
             text.check_shape(shape)
         check_writable(Path(path))
         if suffix in _ARCHIVES:
-            place = _place_in_archive(path, name)
-            if suffix == ".safetensors":
-                _archive_module(suffix).check_savable(dtype, *place)
+            with _cleaning_up(), locked(Path(path)):
+                place = _place_in_archive(path, name)
+                if suffix == ".safetensors":
+                    _archive_module(suffix).check_savable(dtype, *place)
 
 
 def save(given: str | os.PathLike[str], array: NDArray[Any]) -> None:
@@ -102,7 +111,8 @@ def save(given: str | os.PathLike[str], array: NDArray[Any]) -> None:
         sys.stdout.writelines(text.lines(array))
         return
     suffix = _suffix(path)
-    with _naming(path), replacing(Path(path)) as draft:
+    turn = locked(Path(path)) if suffix in _ARCHIVES else nullcontext()
+    with _naming(path), _cleaning_up(), turn, replacing(Path(path)) as draft:
         packer = gzip.GzipFile("", "wb", 6, draft, mtime=0) if _is_gzipped(path) else None
         with cast(IO[bytes], packer) if packer else nullcontext(draft) as file:
             if suffix in _ARCHIVES:
@@ -121,16 +131,34 @@ def save_computed(
     dtype: DType,
     compute: Callable[[NDArray[Any] | None], Any],
 ) -> None:
-    """`save(given, compute(None))`, but a large .npy is mapped and handed to `compute` to fill."""
+    """`save(given, compute(None))`, but a large .npy is mapped and handed to `compute` to fill.
+
+    Windows cannot replace or rename a mapped file, so `compute` must let go of its own maps.
+    """
     check_savable(given, shape, dtype)
     path, _ = names.split(given)
-    if not path.lower().endswith(".npy") or math.prod(shape) * dtype.itemsize < _LEAST_MAPPED_BYTES:
-        save(given, np.asarray(compute(None)))
+    if not path.lower().endswith(".npy") or math.prod(shape) * dtype.itemsize < LEAST_MAPPED_BYTES:
+        product = np.asarray(compute(None))
+        if path != source.PIPE:
+            gc.collect()  # A cycle may still hold a map.
+        save(given, product)
         return
-    with replacing(Path(path)) as draft:
-        array = npy.mapped(draft, shape, dtype)
+    with _cleaning_up(), replacing(Path(path)) as draft:
+        array = npy.map_draft(draft, shape, dtype)
         compute(array)
         array.flush()
+        del array
+        gc.collect()
+
+
+def is_same_file(given: str | os.PathLike[str], other: Path) -> bool:
+    """Whether writing to `other` would change `given`, which need not exist yet."""
+    path, _ = names.split(given)
+    try:
+        status = os.fstat(sys.stdin.fileno()) if path == source.PIPE else os.stat(path)
+        return os.path.samestat(status, other.stat())
+    except (OSError, AttributeError):  # No such file, or no standard input.
+        return path != source.PIPE and os.path.realpath(path) == os.path.realpath(other)
 
 
 def _suffix_by_content(start: bytes) -> str | None:
@@ -163,6 +191,18 @@ def _place_in_archive(path: str, name: str | None) -> tuple[str, str | None]:
     old = path if os.path.exists(path) and os.path.getsize(path) else None
     present = _archive_module(_suffix(path)).names_in(old) if old else []
     return names.to_write(name, present), old
+
+
+@contextmanager
+def _cleaning_up() -> Iterator[None]:
+    """A signal that would end the program still does, but only once drafts and locks are gone."""
+    caught: list[int] = []
+    try:
+        with exiting_on_signals() as caught:
+            yield
+    finally:
+        if caught:
+            signal.raise_signal(caught[0])
 
 
 @contextmanager

@@ -1,20 +1,28 @@
-"""A grid's cells as numbers. Integers stay exact, and what could be read two ways is refused."""
+"""A table's cells as numbers. Integers stay exact, and what could be read two ways is refused."""
 
 from __future__ import annotations
 
+import contextlib
+import decimal
 import enum
+import itertools
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterable
-from decimal import Decimal
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
+import fastnumbers
 import numpy as np
 from numpy.typing import NDArray
 
 from matmill.dtypes import DType, is_integer
 from matmill.files import limits
-from matmill.files.grid import Grid
+from matmill.files.rows import NO_BREAK_SPACES, PADDING
+
+Batch: TypeAlias = tuple[list[str], list[int]]  # The cells of whole rows, and each row's line.
+BATCH_CELLS = 1 << 11  # These stay in the processor's cache.
 
 
 class DecimalMark(enum.StrEnum):
@@ -22,42 +30,199 @@ class DecimalMark(enum.StrEnum):
     COMMA = "comma"
 
 
-def _grammar(mark: str, separators: str) -> re.Pattern[str]:
-    whole = rf"(?:\d{{1,400}}|[1-9]\d{{0,2}}(?:[{separators}]\d{{3}}){{1,100}})"
-    sign = "[-+\N{MINUS SIGN}]"
-    # Fortran writes its exponents with a D.
-    real = rf"(?:(?:{whole}(?:{mark}\d*)?|{mark}\d+)(?:[ed]{sign}?\d+)?|inf|infinity|nan)"
-    number = rf"{sign}?{real}(?:[ij]|{sign}{real}[ij])?"
-    # Brackets only round a complex number: accountants write (5) for -5.
-    return re.compile(rf"{number}|\({number}(?<=j)\)", re.IGNORECASE | re.ASCII)
+@dataclass(frozen=True)
+class Table:
+    """Cells that should all be numbers. Each call of `batches` reads them from the start."""
+
+    batches: Callable[[], Iterator[Batch]]
+    columns: range  # In the file, from 0.
+    expects_commas: bool = False  # Whether 1.234 could be 1234, with no comma in any cell.
+    first_line: int | None = None  # If flags could skip it.
+
+    def error(self, batch: Batch, index: int, problem: str) -> ValueError:
+        row, column = divmod(index, len(self.columns))
+        cell, line = batch[0][index].strip(), batch[1][row]
+        ways = []
+        if problem == _NO_NUMBER and self.first_line is not None:
+            if line == self.first_line and len(batch[1]) > 1:
+                ways.append(f"--skip-rows {line} if this line is a header")
+            if column == 0 and len(self.columns) > 1:
+                ways.append(f"--skip-columns {self.columns[1]} if this column is labels")
+        what = repr(cell if len(cell) <= 40 else cell[:37] + "...") if cell else "an empty cell"
+        advice = f": pass {', or '.join(ways)}" if ways else ""
+        return error_at(line, self.columns[column], f"{what} {problem}{advice}")
 
 
-_SEPARATORS = {DecimalMark.POINT: ",'", DecimalMark.COMMA: ".\u00a0\u202f"}
-_GRAMMARS = {
-    DecimalMark.POINT: _grammar(r"\.", _SEPARATORS[DecimalMark.POINT]),
-    DecimalMark.COMMA: _grammar(",", _SEPARATORS[DecimalMark.COMMA]),
-}
-_INTEGER = re.compile(r"[-+]?\d+")
-_ZERO_PADDED = re.compile(r"0\d")
-_BYTES_A_CELL = 200  # As Python objects.
+def error_at(line: int, column: int, problem: str) -> ValueError:
+    return ValueError(f"line {line}, column {column + 1}: {problem}")
 
 
-def to_array(grid: Grid, dtype: DType | None, decimal: DecimalMark | None) -> NDArray[Any]:
-    """With no `dtype`: int64, uint64, float64 or complex128, whichever first holds them all."""
-    cells = _in_python_spelling(grid, decimal)
-    if dtype is not None and is_integer(dtype):
-        values = _integers(grid, [_whole_number(grid, *pair) for pair in enumerate(cells)], dtype)
-    elif dtype is None and all(map(_INTEGER.fullmatch, cells)):
-        numbers = list(map(int, cells))
-        is_unsigned = max(numbers) >= 2**63 and min(numbers) >= 0
-        values = _integers(grid, numbers, np.dtype(np.uint64 if is_unsigned else np.int64))
+# Text with decimal commas has its commas and points swapped, so one grammar serves.
+_SWAPPED = str.maketrans(",.", ".,")
+_THOUSANDS = ",'" + NO_BREAK_SPACES
+_WHOLE = "|".join([r"\d+", *(rf"[1-9]\d{{0,2}}(?:{mark}\d{{3}})+" for mark in _THOUSANDS)])
+_SIGN = "[-+\N{MINUS SIGN}]"
+# Fortran writes its exponents with a D.
+_REAL = rf"(?:(?:(?:{_WHOLE})(?:\.\d*)?|\.\d+)(?:[ed]{_SIGN}?\d+)?|inf|infinity|nan(?:\(\w*\))?)"
+_COMPLEX = rf"{_SIGN}?{_REAL}(?:[ij]|{_SIGN}{_REAL}[ij])?"
+# Brackets only round a complex number: accountants write (5) for -5.
+_NUMBER = re.compile(rf"{_COMPLEX}|\({_COMPLEX}(?<=j)\)", re.IGNORECASE | re.ASCII)
+_RESPELLED = str.maketrans("d\N{MINUS SIGN}", "e-", _THOUSANDS + "()")
+_NO_NUMBER = "is not a number"
+_LONG_INTEGER = re.compile(r"\n\s*+[-+\N{MINUS SIGN}]?+[\d,'\u00a0\u202f\udca0]{16,}+\s*?(?=\n)")
+_PAST_15_DIGITS = re.compile(r"\n[^\S\n]*+[^\neE]{15}[0.]*+[1-9]")
+_INT64, _UINT64, _FLOAT64, _COMPLEX128 = map(np.dtype, ("i8", "u8", "f8", "c16"))
+
+
+class _CellError(Exception):
+    """A cell, what is wrong with it, and the type that would take it, if any."""
+
+
+class _MarkNeededError(Exception):
+    pass
+
+
+def to_array(
+    table: Table, dtype: DType | None, given: DecimalMark | None, *, whole: bool = False
+) -> NDArray[Any]:
+    """With no `dtype`: int64, uint64, float64 or complex128, whichever first holds them all.
+
+    If they must be `whole`, only the first two. Reading starts again when a cell changes the type.
+    """
+    mark, target, tried = None, _INT64 if dtype is None else dtype, []
+    while True:
+        blocks, size = [np.empty((0, len(table.columns)), target)], 0
+        try:
+            for batch in table.batches():
+                cells, text = batch[0], "\n".join(["", *batch[0], ""])
+                if mark is None and ("," in text or (table.expects_commas and "." in text)):
+                    raise _MarkNeededError
+                if mark == DecimalMark.COMMA:
+                    text = text.translate(_SWAPPED)
+                    cells = text[1:-1].split("\n")
+                values = _numbers(cells, text, target, is_chosen=whole or dtype is not None)
+                blocks.append(values.reshape(-1, len(table.columns)))
+                size += values.nbytes
+                limits.check_fits(2 * size, "gathering its numbers")
+            return np.concatenate(blocks)
+        except _MarkNeededError:
+            mark = _find_mark(table, given)
+        except _CellError as error:
+            cell, problem, wider = error.args
+            if problem == _NO_NUMBER and mark and _is_number(cell.translate(_SWAPPED)):
+                problem = "has another decimal mark"
+            refusal = table.error(batch, cells.index(cell), problem)
+            if wider is None or dtype is not None:
+                raise refusal from None
+            tried.append(refusal)
+            if wider == _INT64:  # Neither integer type holds them all, but a float may follow.
+                if whole or not _has_fractions(table, mark):
+                    raise tried["-" not in cell] from None
+                wider = _FLOAT64
+            target = wider
+
+
+def _has_fractions(table: Table, mark: DecimalMark | None) -> bool:
+    fraction = re.compile(f"[{',' if mark == DecimalMark.COMMA else '.'}edinj]", re.IGNORECASE)
+    return any(fraction.search("".join(cells)) for cells, _ in table.batches())
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip(PADDING)))
+
+
+def _find_mark(table: Table, given: DecimalMark | None) -> DecimalMark:
+    """From the first cell that only one mark fits. A mark that was given needs no long search."""
+    marked = (
+        (batch, index, cell)
+        for batch in table.batches()
+        for index, cell in enumerate(batch[0])
+        if "." in cell or "," in cell
+    )
+    doubt = None
+    for batch, index, cell in itertools.islice(marked, 500 if given else None):
+        fits_comma = _is_number(cell.translate(_SWAPPED))
+        if not (fits_comma and _is_number(cell)):
+            return DecimalMark.COMMA if fits_comma else DecimalMark.POINT
+        doubt = doubt or (batch, index)
+    if doubt and not given:
+        problem = "may have decimals or thousands: pass --decimal point or --decimal comma"
+        raise table.error(*doubt, problem)
+    return given or DecimalMark.POINT
+
+
+def _numbers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArray[Any]:
+    """`text` is the cells, with a line break on both sides of each."""
+    if not text.isascii():  # The parser would take ½ and ² for numbers.
+        for cell in itertools.filterfalse(str.isascii, cells):
+            _respelled(cell)
+    parse = _integers if is_integer(dtype) else _floats
+    return parse(cells, text, dtype, is_chosen)
+
+
+def _respelled(cell: str) -> str:
+    """As Python writes it."""
+    if not _is_number(cell):
+        raise _CellError(cell, _NO_NUMBER, None)
+    plain = re.sub(r"(?<=nan)\(\w*\)", "", cell.strip(PADDING).lower()).translate(_RESPELLED)
+    return plain[:-1] + "j" if plain.endswith("i") else plain
+
+
+def _integers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArray[Any]:
+    low, high = bounds(dtype)
+
+    def exactly(cell: str) -> int:
+        plain = _respelled(cell)
+        if is_chosen or plain.lstrip("+-").isdecimal():
+            with contextlib.suppress(decimal.InvalidOperation):
+                number = decimal.Decimal(plain)
+                if number.is_finite() and number == number.to_integral_value():
+                    if low <= number <= high:
+                        return int(number)
+                    advice = "choose a --dtype that holds it, or float64 to round it"
+                    wider = _UINT64 if dtype == _INT64 else _INT64
+                    raise _CellError(cell, f"does not fit in {dtype}: {advice}", wider)
+        wider = None if is_chosen else _FLOAT64
+        raise _CellError(cell, "is not an integer: use another --dtype", wider)
+
+    # Whole floats, such as 1.0e+03. float64 tells apart all numbers of up to 15 digits.
+    is_floats = is_chosen and "." in text and "e-" not in text.lower()
+    values: NDArray[Any]
+    if is_floats and not _PAST_15_DIGITS.search(text):
+        values = fastnumbers.try_array(cells, dtype=np.float64, on_fail=math.nan)
     else:
-        values = _floats(grid, cells, dtype)
-    return values.reshape(len(grid.lines), -1)
+        wide = np.uint64 if dtype == _UINT64 else np.int64
+        values = fastnumbers.try_array(cells, dtype=wide, on_fail=exactly, on_overflow=exactly)
+    values, fits = converted(values, dtype)
+    if not fits.all():
+        values[~fits] = [exactly(cell) for cell in itertools.compress(cells, ~fits)]
+    return values
 
 
-def check_count(cells: int) -> None:
-    limits.check_fits(cells * _BYTES_A_CELL, "reading it cell by cell")
+def _floats(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArray[Any]:
+    def real(cell: str) -> float:
+        if (plain := _respelled(cell)).endswith("j"):
+            raise _CellError(cell, f"does not fit in {dtype}", _COMPLEX128)
+        return float(plain)
+
+    values: NDArray[Any]
+    if dtype.kind == "c" and any(unit in text for unit in "ijIJ"):
+        values = np.array([complex(_respelled(cell)) for cell in cells])
+    else:
+        values = fastnumbers.try_array(cells, dtype=np.float64, on_fail=real)
+    if not is_chosen and (np.abs(values.real) >= 2**53).any():
+        for found in _LONG_INTEGER.finditer(text):
+            plain = _respelled(cell := found[0][1:])
+            if float(plain) != decimal.Decimal(plain):
+                raise _CellError(cell, "would be rounded: pass --dtype float64 to allow that", None)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = values.astype(dtype, copy=False)
+    parts = values.view(values.real.dtype).reshape(len(cells), -1)
+    if (infinite := np.isinf(parts)).any() and infinite.sum() != text.lower().count("inf"):
+        for cell, count in zip(cells, infinite.sum(axis=1), strict=True):
+            if count > cell.lower().count("inf"):
+                raise _CellError(cell, f"does not fit in {dtype}", None)
+    return values
 
 
 def bounds(dtype: DType) -> tuple[int, int]:
@@ -85,92 +250,3 @@ def converted(
             if values.dtype.kind == "c" and dtype.kind != "c":
                 fits &= values.imag == 0
     return result, fits
-
-
-def mark(grid: Grid, decimal: DecimalMark | None) -> DecimalMark | None:
-    """The decimal mark that every cell fits; None where they are integers that fit both."""
-    cells, marks = grid.cells, [DecimalMark.POINT]
-    is_expected = decimal == DecimalMark.COMMA and grid.delimiter != ","
-    if is_expected or grid.delimiter == ";" or any("," in cell for cell in cells):
-        marks.append(DecimalMark.COMMA)
-    misfits = {each: _first(map(_GRAMMARS[each].fullmatch, cells), False) for each in marks}
-    fitting = [each for each in marks if misfits[each] is None]
-    if not fitting:
-        index = max(misfit or 0 for misfit in misfits.values())
-        if any(_GRAMMARS[each].fullmatch(cells[index]) for each in marks):
-            raise grid.error(index, "has another decimal mark")
-        raise grid.error(index, "is not a number" + grid.advice(index))
-    if len(fitting) == 1:
-        return fitting[0]
-    if decimal is None:
-        problem = "may have decimals or thousands: pass --decimal point or --decimal comma"
-        _refuse(grid, ("." in cell or "," in cell for cell in cells), problem)
-    return decimal
-
-
-def may_split_numbers(grid: Grid, decimal: DecimalMark | None) -> bool:
-    """Whether a cell such as 05 would suggest that a comma is inside a number."""
-    if grid.delimiter != "," or grid.is_headed or decimal == DecimalMark.POINT:
-        return False
-    return not any(map(_ZERO_PADDED.match, grid.cells[:: len(grid.columns)]))
-
-
-def _in_python_spelling(grid: Grid, decimal: DecimalMark | None) -> list[str]:
-    separators = _SEPARATORS[mark(grid, decimal) or DecimalMark.POINT]
-    if may_split_numbers(grid, decimal):
-        problem = (
-            "seems to be the end of a number such as 1,000 or 1,05: take out that comma, "
-            + "pass --decimal comma if it is a decimal mark, " * (len(grid.columns) == 2)
-            + "or pass --decimal point if it divides cells"
-        )
-        _refuse(grid, map(_ZERO_PADDED.match, grid.cells), problem)
-    respelled = {",": ".", "d": "e", "\N{MINUS SIGN}": "-"} | dict.fromkeys(separators + "()", "")
-    text = "\n".join(grid.cells) + "\n"  # One pass over all of them is much the quickest.
-    return text.lower().translate(str.maketrans(respelled)).replace("i\n", "j\n").splitlines()
-
-
-def _whole_number(grid: Grid, index: int, cell: str) -> int:
-    if _INTEGER.fullmatch(cell):
-        return int(cell)
-    # Such as 1.0 or 1e+03. The short exponent keeps the integer of a size to work with.
-    if re.fullmatch(r"[-+.\d]{1,400}(e[-+]?\d{1,3})?", cell):
-        whole, denominator = Decimal(cell).as_integer_ratio()
-        if denominator == 1:
-            return whole
-    raise grid.error(index, "is not an integer: use another --dtype")
-
-
-def _integers(grid: Grid, numbers: list[int], dtype: DType) -> NDArray[Any]:
-    low, high = bounds(dtype)
-    problem = f"does not fit in {dtype}: choose a --dtype that holds it, or float64 to round it"
-    _refuse(grid, (not low <= number <= high for number in numbers), problem)
-    return np.array(numbers, dtype)
-
-
-def _floats(grid: Grid, cells: list[str], dtype: DType | None) -> NDArray[Any]:
-    is_complex = any(cell.endswith("j") for cell in cells)
-    parse: Callable[[str], Any] = complex if is_complex else float
-    values = np.array(list(map(parse, cells)))
-    if dtype is None:
-        for index in np.flatnonzero(np.abs(values.real) >= 2**53).tolist():
-            if _INTEGER.fullmatch(cells[index]) and int(cells[index]) != values[index].item():
-                raise grid.error(index, "would be rounded: pass --dtype float64 to allow that")
-    else:
-        if is_complex and dtype.kind != "c":
-            _refuse(grid, (cell.endswith("j") for cell in cells), f"does not fit in {dtype}")
-        with warnings.catch_warnings(action="ignore"):  # Overflow is looked for below.
-            values = values.astype(dtype)
-    for index in np.flatnonzero(np.isinf(values)).tolist():
-        if "inf" not in cells[index]:
-            raise grid.error(index, f"does not fit in {values.dtype}")
-    return values
-
-
-def _first(tests: Iterable[object], outcome: bool) -> int | None:
-    return next((index for index, test in enumerate(tests) if bool(test) is outcome), None)
-
-
-def _refuse(grid: Grid, faults: Iterable[object], problem: str) -> None:
-    """Raises for the first cell at fault, if any is."""
-    if (index := _first(faults, True)) is not None:
-        raise grid.error(index, problem)

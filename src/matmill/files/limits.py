@@ -11,6 +11,7 @@ from pathlib import Path
 from matmill.errors import format_bytes
 
 LONGEST_LINE = 256 << 20
+BYTES_A_CHARACTER = 40  # While a line is split into cells, as Python objects.
 
 # Zeros really do shrink a thousandfold, so only a file that is also large is judged by its ratio.
 FREE_EXPANSION = 256 << 20

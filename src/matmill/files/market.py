@@ -6,7 +6,6 @@ integer file as 1, `1.5D+03` as 1.5, and a symmetric array that is cut short as 
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -17,13 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matmill.dtypes import DType, is_integer
-from matmill.files import bulk, cells, limits, text
-from matmill.files.cells import DecimalMark
-from matmill.files.grid import Grid
-from matmill.files.source import Content
+from matmill.files import cells, limits, text
+from matmill.files.cells import Batch, DecimalMark, Table
+from matmill.files.rows import lines_of
+from matmill.files.source import Source
 
-BANNER = re.compile(rb"\s*%%? ?MatrixMarket\b([^\r\n]*)", re.IGNORECASE)
-_LINE = re.compile(rb"([^\r\n]*)(?:\r{0,2}\n|\r|\Z)")
+_BANNER = re.compile(r"\s*%%? ?MatrixMarket\b(.*)", re.IGNORECASE)
 _LAYOUTS = ("array", "coordinate")
 _FIELDS = ("real", "double", "complex", "integer", "unsigned-integer", "pattern")
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
@@ -36,21 +34,24 @@ class _Header:
     symmetry: str
     shape: tuple[int, int]
     count: int  # Of the entries that follow.
-    end: int  # Where in the file they start.
 
     @property
     def width(self) -> int:
         return 2 * (self.layout == "coordinate") + {"pattern": 0, "complex": 2}.get(self.field, 1)
 
 
+def banner_of(source: Source) -> re.Match[str] | None:
+    return _BANNER.match(next(filter(str.strip, lines_of(source)), ""))
+
+
 def read(
-    content: Content, dtype: DType | None, decimal: DecimalMark | None
+    source: Source, dtype: DType | None, decimal: DecimalMark | None
 ) -> tuple[NDArray[Any], list[str]]:
-    header = _read_header(content)
+    header = _read_header(source)
     itemsize = dtype.itemsize if dtype else 16 if header.field == "complex" else 8
     rows, columns = header.shape
     limits.check_fits(rows * columns * itemsize, f"a dense {rows:,}×{columns:,} matrix")
-    table = _read_table(content, header, dtype, decimal)
+    table = _read_table(source, header, dtype, decimal)
     if len(table) != header.count:
         raise ValueError(
             f"its header promises {header.count:,} entries, but {len(table):,} follow: "
@@ -62,21 +63,21 @@ def read(
         return _from_coordinates(header, table, dtype)
     except _EntryError as error:
         index, problem = error.args
-        line, _, _ = next(itertools.islice(_lines(content), index + 1, None))
+        line, _ = next(itertools.islice(_lines(source), index + 1, None))
         raise ValueError(f"line {line}: {problem}") from None
 
 
-def _lines(content: Content) -> Iterator[tuple[int, list[str], int]]:
-    """The number, the words and the end of each line that is not empty or a comment."""
-    for number, found in enumerate(_LINE.finditer(content), 1):
-        if words := found[1].partition(b"%")[0].decode(errors="replace").split():
-            yield number, words, found.end()
+def _lines(source: Source) -> Iterator[tuple[int, list[str]]]:
+    """The number and the words of each line that is not empty or a comment."""
+    for number, line in enumerate(lines_of(source), 1):
+        if words := (line.partition("%")[0] if "%" in line else line).split():
+            yield number, words
 
 
-def _read_header(content: Content) -> _Header:
-    if not (banner := BANNER.match(content)):
+def _read_header(source: Source) -> _Header:
+    if not (banner := banner_of(source)):
         raise ValueError("a Matrix Market file starts with %%MatrixMarket, and this does not")
-    words = banner[1].decode(errors="replace").lower().split()
+    words = banner[1].lower().split()
     choices = (("matrix",), _LAYOUTS, _FIELDS, _SYMMETRIES)
     for word, allowed in zip([*words, "", "", "", ""], choices, strict=False):
         if word not in allowed:
@@ -85,7 +86,7 @@ def _read_header(content: Content) -> _Header:
     if (layout, field) == ("array", "pattern"):
         raise ValueError("its first line says array, but a pattern needs coordinates")
 
-    line, sizes, end = next(_lines(content), (1, [], 0))
+    line, sizes = next(_lines(source), (1, []))
     wanted = ["rows", "columns"] + ["entries"] * (layout == "coordinate")
     if len(sizes) != len(wanted) or not all(re.fullmatch(r"\+?[0-9]{1,18}", s) for s in sizes):
         raise ValueError(f"line {line}: the numbers of {', '.join(wanted)} should come next")
@@ -94,36 +95,37 @@ def _read_header(content: Content) -> _Header:
         raise ValueError(f"line {line}: a {symmetry} matrix is square, not {rows}×{columns}")
     side = rows - (symmetry == "skew-symmetric")
     stored = rows * columns if symmetry == "general" else side * (side + 1) // 2
-    return _Header(layout, field, symmetry, (rows, columns), counts[0] if counts else stored, end)
+    return _Header(layout, field, symmetry, (rows, columns), counts[0] if counts else stored)
 
 
 def _read_table(
-    content: Content, header: _Header, dtype: DType | None, decimal: DecimalMark | None
+    source: Source, header: _Header, dtype: DType | None, decimal: DecimalMark | None
 ) -> NDArray[Any]:
     """A row for each entry, in float64 or a 64-bit integer."""
     is_whole = header.field in ("integer", "unsigned-integer", "pattern")
-    wide = np.dtype(np.int64 if is_whole and (dtype is None or is_integer(dtype)) else np.float64)
-    if len(content) - header.end >= bulk.SMALLEST:
-        with contextlib.suppress(bulk.IrregularError):
-            return bulk.read(content, bulk.Table(header.end, header.width, b" "), wide)
-    cells.check_count(len(content) // 8)
-    if content.find(b",", header.end) < 0:
-        decimal = None  # The format's own mark is a point.
-    grid = Grid([], [], range(header.width), " ", [])
-    for line, words, _ in itertools.islice(_lines(content), 1, None):
-        if len(words) != header.width:
+    table = Table(lambda: _batches(source, header), range(header.width))
+    if is_whole and (dtype is None or is_integer(dtype)):
+        return cells.to_array(table, None, decimal, whole=True)
+    return cells.to_array(table, np.dtype(np.float64), decimal)
+
+
+def _batches(source: Source, header: _Header) -> Iterator[Batch]:
+    width = header.width
+    found: list[str] = []
+    numbers: list[int] = []
+    for line, words in itertools.islice(_lines(source), 1, None):
+        if len(words) != width:
             raise ValueError(
                 f"line {line}: an entry of a {header.layout} {header.field} file has "
-                f"{header.width} numbers, not {len(words)}"
+                f"{width} numbers, not {len(words)}"
             )
-        grid.cells.extend(words)
-        grid.lines.append(line)
-    if not grid.cells:
-        return np.empty((0, header.width), wide)
-    if wide.kind == "i" and not any(cell.startswith("-") for cell in grid.cells):
-        table = cells.to_array(grid, np.dtype(np.uint64), decimal)
-        return table if table.max() >= 2**63 else table.astype(wide)
-    return cells.to_array(grid, wide, decimal)
+        found += words
+        numbers.append(line)
+        if len(found) >= cells.BATCH_CELLS:
+            yield found, numbers
+            found, numbers = [], []
+    if found:
+        yield found, numbers
 
 
 class _EntryError(Exception):

@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import warnings
-from typing import IO, Any, Literal
+from io import BufferedIOBase
+from typing import IO, Any, Literal, cast
 
 import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from matmill.dtypes import FLOAT32, DType, is_bfloat16
-from matmill.files.source import Content
+from matmill.files import limits
 
-_LONGEST_HEADER = 1 << 16
-
-
-def read(content: Content) -> NDArray[Any]:
-    """A view of a mapped file, and otherwise a copy."""
-    stream = io.BytesIO(content[:_LONGEST_HEADER])
-    shape, order, dtype = read_header(stream, len(content))
-    values = np.frombuffer(content, dtype, offset=stream.tell())
-    return (values.copy() if isinstance(content, bytes) else values).reshape(shape, order=order)
+_STEP = 1 << 20
 
 
-def read_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], Literal["C", "F"], DType]:
+def read(stream: IO[bytes], size: int) -> NDArray[Any]:
+    shape, order, dtype = _read_header(stream, size)
+    limits.check_fits(size, f"{dtype} {shape}")
+    array = np.empty(shape, dtype, order)
+    buffer = array.ravel(order).view(np.uint8).data
+    for start in range(0, len(buffer), _STEP):  # A zip archive copies whatever is read at once.
+        part = buffer[start : start + _STEP]
+        if cast(BufferedIOBase, stream).readinto(part) != len(part):
+            raise ValueError("the file was cut short while it was read")
+    return array
+
+
+def map_file(path: str) -> NDArray[Any]:
+    """Changes to the array stay out of the file."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        shape, order, dtype = _read_header(file, size)
+        # The system grants a private, writable map only if it could hold a copy.
+        mode: Literal["c", "r"] = "c" if size <= limits.memory() // 2 else "r"
+        return np.memmap(file, dtype, mode, file.tell(), shape, order)
+
+
+def _read_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], Literal["C", "F"], DType]:
     try:
         with warnings.catch_warnings(action="ignore"):  # That Python 2 wrote it, for one.
             if npy_format.read_magic(stream) == (1, 0):
@@ -55,7 +69,7 @@ def write(file: IO[bytes], array: NDArray[Any]) -> None:
     np.save(file, array.astype(_stored(array.dtype), copy=False), allow_pickle=False)
 
 
-def mapped(file: IO[bytes], shape: tuple[int, ...], dtype: DType) -> np.memmap[Any, Any]:
+def map_draft(file: IO[bytes], shape: tuple[int, ...], dtype: DType) -> np.memmap[Any, Any]:
     """Makes an empty file hold an array, which is written by filling it."""
     array: np.memmap[Any, Any] = npy_format.open_memmap(file.name, "w+", _stored(dtype), shape)
     if hasattr(os, "posix_fallocate"):  # Or a full disk would show later, as a bus error.

@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from matmill.files import limits, names, npy
+from matmill.files import names, npy
 
 # RuntimeError is zipfile's for a password, or a compression that it lacks.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
@@ -35,11 +34,7 @@ def read(path: str, name: str | None) -> NDArray[Any]:
         raise ValueError("this is a SciPy sparse matrix: save it with scipy.io.mmwrite instead")
     member = names.to_read(name, found) + ".npy"
     with _opened(path) as archive, archive.open(member) as stream:
-        size = archive.getinfo(member).file_size
-        shape, _, dtype = npy.read_header(stream, size)
-        limits.check_fits(size, f"{dtype} {shape}")
-        stream.seek(0)
-        return np.lib.format.read_array(stream, allow_pickle=False)
+        return npy.read(stream, archive.getinfo(member).file_size)
 
 
 def write(file: IO[bytes], array: NDArray[Any], name: str, old: str | None) -> None:

@@ -9,6 +9,7 @@ import re
 import warnings
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from matmill import files
@@ -23,6 +24,7 @@ _FLAG = re.compile(r"(?<= )--(dtype|decimal|skip-rows|skip-columns)(?: (point|co
 
 def load(
     path: str | os.PathLike[str],
+    mmap: bool = False,
     *,
     dtype: DTypeLike | None = None,
     decimal: Literal["point", "comma"] | None = None,
@@ -35,6 +37,8 @@ def load(
     its integers stay exact. Titles, headers and row labels are skipped with a warning.
 
     Args:
+        mmap: Map a .npy file, of any size, instead of reading it. The array then follows the file,
+            which only `save` may overwrite. Whatever cannot be mapped is read.
         dtype: The type of the result, which every value must fit.
         decimal: The decimal mark, where `1,234` could be read two ways.
         skip_rows: How many lines stand above the numbers, where that is not plain.
@@ -53,13 +57,14 @@ def load(
         raise ValueError("skip_rows and skip_columns cannot be negative")
     mark = DecimalMark(decimal) if decimal else None
     try:
-        loaded = files.load(path, wanted, mark, Margins(skip_rows, skip_columns))
+        margins = Margins(skip_rows, skip_columns)
+        loaded = files.load(path, wanted, mark, margins, 0 if mmap else math.inf)
     except ValueError as error:
         raise ValueError(_FLAG.sub(_as_keyword, str(error))) from None
     for note in loaded.notes:
         warnings.warn(_FLAG.sub(_as_keyword, note), stacklevel=2)
     if wanted is None or loaded.array.dtype == wanted:
-        return loaded.array
+        return loaded.array if mmap else np.require(loaded.array, requirements="OW")
     array, fits = converted(loaded.array, wanted, exact_below=math.inf)
     if not fits.all():
         raise ValueError(f"{path}: its value {loaded.array[~fits][0]} does not fit in {wanted}")

@@ -1,15 +1,21 @@
-"""Writing a file so that an interruption or a full disk leaves the old one as it was."""
+"""Writing a file so that an interruption, a full disk or another writer loses nothing."""
 
 from __future__ import annotations
 
 import errno
 import os
 import shutil
+import signal
+import stat
 import tempfile
+import threading
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGTERM")]
 
 
 def check_writable(path: Path) -> None:
@@ -22,16 +28,80 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    target = Path(os.path.realpath(path))  # A link stays a link.
+    # Windows cannot delete a draft that a traceback keeps mapped. That must not hide the error.
+    with (
+        _behind_links(path) as target,
+        tempfile.TemporaryDirectory(
+            dir=target.parent, prefix=".matmill-", ignore_cleanup_errors=True
+        ) as folder,
+    ):
+        draft = Path(folder, "draft")
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            _copy_access(target, draft)
+        draft.replace(target)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps out the other threads and processes that would change this file, by any link."""
+    from filelock import FileLock
+
+    with _behind_links(path) as target:
+        # The file's own name may be too long to add to, and some systems ignore its case.
+        lock = target.with_name(f".matmill-{zlib.crc32(os.fsencode(target.name.lower())):x}.lock")
+        with FileLock(lock):
+            try:
+                yield
+            finally:
+                # Safe only while it is held: FileLock tries again if it has locked a deleted file.
+                with suppress(OSError):
+                    lock.unlink()
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[list[int]]:
+    """SIGHUP and SIGTERM raise SystemExit, so that drafts are removed. Yields those that came.
+
+    A signal that the program handles or ignores, as under nohup, is left alone.
+    """
+    caught: list[int] = []
+
+    def leave(number: int, _: object) -> None:
+        caught.append(number)
+        if len(caught) == 1:  # A closing terminal sends two, and the second would stop the removal.
+            raise SystemExit(128 + number)
+
+    may_handle = threading.current_thread() is threading.main_thread()
+    fatal = [n for n in _ENDINGS if may_handle and signal.getsignal(n) == signal.SIG_DFL]
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".matmill-") as folder:
-            draft = Path(folder, "draft")
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-    except OSError as error:  # Name the user's file, not the draft.
+        for number in fatal:
+            signal.signal(number, leave)
+        yield caught
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _behind_links(path: Path) -> Iterator[Path]:
+    try:
+        yield Path(os.path.realpath(path))
+    except OSError as error:  # Name the user's file, not the draft or the lock.
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """The permissions and access list, and the group and owner where the system allows."""
+    status = old.stat()
+    shutil.copystat(old, new)
+    os.utime(new)
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, owner, group)
+    if new.stat().st_gid != status.st_gid:  # Another group gets no more than everybody had.
+        new.chmod(status.st_mode & (~stat.S_IRWXG | (status.st_mode & stat.S_IRWXO) << 3))

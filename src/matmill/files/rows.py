@@ -1,0 +1,146 @@
+"""Text as lines, and lines as rows of cells."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from matmill.errors import format_bytes
+from matmill.files import limits
+from matmill.files.source import Source
+
+Row: TypeAlias = tuple[int, list[str], str]  # The line's number, its cells, and the line.
+Notes: TypeAlias = dict[str, str]  # What was skipped, and the rest of that sentence.
+
+# A byte of a legacy encoding stays undecoded, as U+DC80 to U+DCFF. A0 is their no-break space.
+NO_BREAK_SPACES = "\u00a0\u202f\udca0"
+PADDING = " \t\v\f\x1c\x1d\x1e\x1f\x85\u2002\u2003\u2007\u2009\u3000" + NO_BREAK_SPACES
+
+# A spreadsheet's errors, in any language, are cells: #REF!, #¡DIV/0!, #N/A, #NV, ###.
+_ERROR = r"[^\sa-z1-9#!?,;]+[!?]|[^\s\da-z]/[^\s\da-z]\b|#+\s*(?:[,;\t]|$)"
+_NOT_AVAILABLE = r"(?:NV|SAKNAS|PUUTTUU|YOK|HI.NYZIK|NEN._K_DISPOZICI)\b"
+_LABELLED = r".*[^\W\d_].*[,;|\t][-+\d.,eE ]+$"  # As in: % growth,1.5
+_COMMENT = re.compile(rf"\s*(#(?!{_ERROR}|{_NOT_AVAILABLE})|(?:%+|//)(?= |$)(?!{_LABELLED}))")
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+_WORD = re.compile(r"[^\W\deEij]")
+_DECIMAL_COMMAS = re.compile(r"\d,\d[^\s,]* +[-+]?\d+,\d")  # As in 1,5 2,5.
+_ONE_DECIMAL_COMMA = re.compile(rf"[^,. ]+|[-+]?\d+([.{NO_BREAK_SPACES}]\d{{3}})*(,\d[^,. ]*)?")
+_PLAIN = r"(?>[-+]?(?:\d+\.?\d*(?:[eEdD][-+]?\d+)?|nan|inf)|\([^()]*j\))"
+_DIVIDED = re.compile(rf" *({_PLAIN}) *([^\d\s.+\-(]+|\t+) *(?:{_PLAIN} *\2 *)*{_PLAIN} *", re.A)
+_BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
+_BLOCK = 1 << 14
+
+
+def lines_of(source: Source) -> Iterator[str]:
+    return itertools.chain.from_iterable(_blocks_of_lines(source))
+
+
+def _blocks_of_lines(source: Source) -> Iterator[list[str]]:
+    encoding = json.detect_encoding(source.start)
+    with io.TextIOWrapper(source.open(), encoding, "surrogateescape", newline="") as file:
+        while block := file.read(_BLOCK) + file.readline(limits.LONGEST_LINE + 1):
+            if "\0" in block:
+                raise ValueError("this is neither text nor an array in a format that matmill reads")
+            if "\r" in block:
+                if block.endswith("\r"):  # Perhaps the start of \r\r\n.
+                    block += file.readline(limits.LONGEST_LINE + 1)
+                block = block.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+            if "j" in block:
+                block = _BRACKETED.sub(_closed_up, block)
+            lines = block.removesuffix("\n").split("\n")
+            if len(block) > limits.LONGEST_LINE and max(map(len, lines)) > limits.LONGEST_LINE:
+                raise ValueError(f"it has a line of over {format_bytes(limits.LONGEST_LINE)}")
+            limits.check_fits(len(block) * limits.BYTES_A_CHARACTER, "splitting its lines")
+            yield lines
+
+
+def _closed_up(number: re.Match[str]) -> str:
+    """numpy.savetxt pads and signs each part of a complex number: (  1.0+ -2.0j)."""
+    return re.sub(r"(?<=[(+]) +| +(?=[-+j])", "", number[0]).replace("+-", "-").replace("++", "+")
+
+
+def find_delimiter(source: Source, above: int, has_decimal_commas: bool) -> str:
+    """From the first lines of numbers, since a title may hold any punctuation."""
+    head = lines_of(source)
+    first = next(head, "")
+    if declared := _DECLARED.fullmatch(first):
+        return declared[1]
+    numeric, worded = [], []
+    for line in itertools.islice(itertools.chain([first], head), above, None):
+        if re.search(r"(?i)\d|inf|nan", line) and not _COMMENT.match(line):
+            (worded if _WORD.search(line, 0, 200) else numeric).append(line)
+            if len(numeric) == 10 or len(worded) == 50:
+                break
+    chosen = numeric or worded[-1:]
+    if chosen and (unusual := _unusual_delimiter(chosen[-1])):
+        return unusual
+    sample = [re.sub(r'"[^"]*"', "cell", line).strip().rstrip(";")[:500] for line in chosen]
+    joined = "\n".join(sample)
+    for delimiter in ";|":
+        if delimiter in joined:
+            return delimiter
+    has_empty_label = any(re.fullmatch(r"\t[^\s,]+", line) for line in numeric)
+    if re.search(r"(?<!,)\t", joined) or (
+        has_empty_label and any("\t" in line.strip() for line in worded)
+    ):
+        return "\t"
+    if has_decimal_commas and all(map(_ONE_DECIMAL_COMMA.fullmatch, sample)):
+        return " "
+    return "," if "," in joined and not _DECIMAL_COMMAS.search(joined) else " "
+
+
+def _unusual_delimiter(line: str) -> str | None:
+    """Whatever stands between plain numbers, unless it may mean something else."""
+    if (found := _DIVIDED.match(line, 0, 200)) is None or found[2] in tuple(",;|\t"):
+        return None
+    first, gap = found.groups()
+    if not (gap.isascii() and _DIVIDED.fullmatch(line)):
+        return None
+    if re.fullmatch(r"-?\d\.\d{18}e.\d+", first):  # Only numpy.savetxt writes this.
+        return gap
+    may_be_empty_cells = re.fullmatch(r"[,;\t]+", gap)
+    may_be_one_value = re.search(r"[\w:/*^']", gap) and first.lstrip("-").isdecimal()  # 12:30, 1/2
+    return None if may_be_empty_cells or (may_be_one_value and line.count(gap) < 3) else gap
+
+
+def rows_of(source: Source, delimiter: str, above: int, notes: Notes) -> Iterator[Row]:
+    """Without comments. The lines `above` the numbers may hold anything, stray quotes included."""
+    numbered = enumerate(lines_of(source), 1)
+    gap = None if delimiter == " " else delimiter
+    for number, line in numbered:
+        if number == 1 and _DECLARED.fullmatch(line):
+            continue
+        if number <= above:
+            yield number, line.replace('"', "").split(gap), line
+        elif ("#" in line or "%" in line or "/" in line) and (found := _COMMENT.match(line)):
+            notes.setdefault(
+                f"skipped the lines that start with {found[1]}", f" (first: line {number})"
+            )
+        elif '"' in line or not (gap or line.isascii()):  # split() would cut at a no-break space.
+            yield number, _split_as_csv(number, line, numbered, delimiter), line
+        else:
+            yield number, line.split(gap), line
+
+
+def _split_as_csv(
+    number: int, line: str, following: Iterator[tuple[int, str]], delimiter: str
+) -> list[str]:
+    gap = None if delimiter == " " else delimiter
+    line, plain = line.strip(None if gap is None else " "), []
+    # Mostly just a label is quoted, and split() is twice as fast as csv on the rest.
+    end = line.find(delimiter, line.rfind('"')) if '"' in line else -1
+    if end > 0 and line.count('"') % 2 == 0 and line[end:].isascii():
+        line, plain = line[:end], line[end + len(delimiter) :].split(gap)
+    # The space keeps two lines inside quotes from being joined into one number.
+    lines = itertools.chain([line], (" " + later for _, later in following))
+    try:
+        reader = csv.reader(lines, delimiter=delimiter[0], skipinitialspace=True, strict=True)
+        return next(reader) + plain
+    except csv.Error as error:
+        problem = f"line {number}: its quotes or the length of a cell are wrong ({error})"
+        raise ValueError(f"{problem}: pass --skip-rows {number} if it is a title") from None
