@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from matmill import files
 from matmill.dtypes import DEVICE_DTYPES
-from matmill.files import grid, rows, source, text
+from matmill.files import rows, source, text
 from matmill.files.cells import DecimalMark
 from matmill.files.grid import Margins
 
@@ -308,8 +308,8 @@ def tables(draw):
 def test_where_blocks_and_batches_end_changes_no_reading(content, options):
     at_once = outcome(content, *options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "_BLOCK", 3)
-        patch.setattr(grid, "BATCH_CELLS", 1)
+        patch.setattr(rows, "_FIRST_BLOCK", 3)
+        patch.setattr(rows, "_LARGEST_BLOCK", 12)
         in_pieces = outcome(content, *options)
     assert in_pieces == at_once or {type(in_pieces), type(at_once)} == {str}  # Of several faults.
 

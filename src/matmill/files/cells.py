@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,8 +21,7 @@ from matmill.dtypes import DType, is_integer
 from matmill.files import limits
 from matmill.files.rows import NO_BREAK_SPACES, PADDING
 
-Batch: TypeAlias = tuple[list[str], list[int]]  # The cells of whole rows, and each row's line.
-BATCH_CELLS = 1 << 11  # These stay in the processor's cache.
+Batch: TypeAlias = tuple[list[str], Sequence[int]]  # The cells of whole rows, and their lines.
 
 
 class DecimalMark(enum.StrEnum):
@@ -38,13 +37,14 @@ class Table:
     columns: range  # In the file, from 0.
     expects_commas: bool = False  # Whether 1.234 could be 1234, with no comma in any cell.
     first_line: int | None = None  # If flags could skip it.
+    check: Callable[[Table, Batch, str], None] | None = None  # Also given the cells, joined.
 
     def error(self, batch: Batch, index: int, problem: str) -> ValueError:
         row, column = divmod(index, len(self.columns))
         cell, line = batch[0][index].strip(), batch[1][row]
         ways = []
         if problem == _NO_NUMBER and self.first_line is not None:
-            if line == self.first_line and len(batch[1]) > 1:
+            if line == self.first_line:
                 ways.append(f"--skip-rows {line} if this line is a header")
             if column == 0 and len(self.columns) > 1:
                 ways.append(f"--skip-columns {self.columns[1]} if this column is labels")
@@ -70,7 +70,8 @@ _NUMBER = re.compile(rf"{_COMPLEX}|\({_COMPLEX}(?<=j)\)", re.IGNORECASE | re.ASC
 _RESPELLED = str.maketrans("d\N{MINUS SIGN}", "e-", _THOUSANDS + "()")
 _NO_NUMBER = "is not a number"
 _LONG_INTEGER = re.compile(r"\n\s*+[-+\N{MINUS SIGN}]?+[\d,'\u00a0\u202f\udca0]{16,}+\s*?(?=\n)")
-_PAST_15_DIGITS = re.compile(r"\n[^\S\n]*+[^\neE]{15}[0.]*+[1-9]")
+_PAST_15_DIGITS = re.compile(r"\n *+.{15}[^\n1-9eE]*+[1-9](?<![eE].)(?<![eE]..)(?<![eE]...)")
+_MAY_UNDERFLOW = re.compile(r"-(?<=[eE]-)\d{3}")
 _INT64, _UINT64, _FLOAT64, _COMPLEX128 = map(np.dtype, ("i8", "u8", "f8", "c16"))
 
 
@@ -90,11 +91,14 @@ def to_array(
     If they must be `whole`, only the first two. Reading starts again when a cell changes the type.
     """
     mark, target, tried = None, _INT64 if dtype is None else dtype, []
+    batches = table.batches()
     while True:
         blocks, size = [np.empty((0, len(table.columns)), target)], 0
         try:
-            for batch in table.batches():
+            for batch in batches:
                 cells, text = batch[0], "\n".join(["", *batch[0], ""])
+                if table.check:
+                    table.check(table, batch, text)
                 if mark is None and ("," in text or (table.expects_commas and "." in text)):
                     raise _MarkNeededError
                 if mark == DecimalMark.COMMA:
@@ -120,6 +124,7 @@ def to_array(
                     raise tried["-" not in cell] from None
                 wider = _FLOAT64
             target = wider
+        batches = table.batches() if size else itertools.chain([batch], batches)
 
 
 def _has_fractions(table: Table, mark: DecimalMark | None) -> bool:
@@ -137,11 +142,11 @@ def _find_mark(table: Table, given: DecimalMark | None) -> DecimalMark:
         (batch, index, cell)
         for batch in table.batches()
         for index, cell in enumerate(batch[0])
-        if "." in cell or "," in cell
+        if "." in cell or "," in cell or "'" in cell
     )
     doubt = None
     for batch, index, cell in itertools.islice(marked, 500 if given else None):
-        fits_comma = _is_number(cell.translate(_SWAPPED))
+        fits_comma = "'" not in cell and _is_number(cell.translate(_SWAPPED))
         if not (fits_comma and _is_number(cell)):
             return DecimalMark.COMMA if fits_comma else DecimalMark.POINT
         doubt = doubt or (batch, index)
@@ -186,9 +191,12 @@ def _integers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDA
         raise _CellError(cell, "is not an integer: use another --dtype", wider)
 
     # Whole floats, such as 1.0e+03. float64 tells apart all numbers of up to 15 digits.
-    is_floats = is_chosen and "." in text and "e-" not in text.lower()
     values: NDArray[Any]
-    if is_floats and not _PAST_15_DIGITS.search(text):
+    if (
+        is_chosen
+        and "." in text
+        and not (_PAST_15_DIGITS.search(text) or _MAY_UNDERFLOW.search(text))
+    ):
         values = fastnumbers.try_array(cells, dtype=np.float64, on_fail=math.nan)
     else:
         wide = np.uint64 if dtype == _UINT64 else np.int64

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from matmill.files.cells import BATCH_CELLS, Batch, error_at
-from matmill.files.rows import Notes, Row
+from matmill.files.cells import Batch, error_at
+from matmill.files.rows import Notes, Row, blocks_of, rows_of, split_evenly
+from matmill.files.source import Source
 
 # Values, or marks of missing ones. Neither may be passed over as if it were a heading.
 _NOT_A_LABEL = re.compile(
@@ -20,10 +21,13 @@ _NOT_A_LABEL = re.compile(
     | n/?a | <na> | nat | null | none | nil | missing | true | false | err:\d+""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
-_LETTER = re.compile(r"[^\W\d_]|[\udcb5\udcc0-\udcff]")  # Or one in a legacy encoding.
+_LEGACY_LETTER = re.compile(r"[\udcb5\udcc0-\udcff]")
 _FIRST_ALONE_QUOTED = re.compile(r'"[^",]*"[^"]+')  # As R writes a row's name.
 _ALL_QUOTED = re.compile(r'(?:[^\w"]*+"[^",]*")+[^\w"]*')
 _HEAD_ROWS = 30
+
+
+LabelTest: TypeAlias = Callable[[int, str], bool]  # Of a row's index and its label.
 
 
 class Margins(NamedTuple):
@@ -35,25 +39,32 @@ class Margins(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    delimiter: str
+    above: int  # The lines that the user said to skip.
     top: Row  # The first row of numbers.
     columns: range  # In the file, from 0.
     is_headed: bool  # A header reaches the last column.
-    fits: Callable[[int, str], bool] | None  # Whether the label of a row, by index, is as expected.
+    fits: LabelTest | None
 
 
-def find_layout(rows: Iterator[Row], margins: Margins, notes: Notes) -> Layout:
+def find_layout(source: Source, delimiter: str, margins: Margins, notes: Notes) -> Layout:
+    above = margins.rows or 0
+    rows = (row for block in blocks_of(source) for row in rows_of(*block, delimiter, above, notes))
     stripped = ((line, [cell.strip() for cell in cells], text) for line, cells, text in rows)
     filled = (row for row in stripped if any(row[1]))
     headings = []
     for row in filled:
-        if row[0] > (margins.rows or 0) and not _is_words(row[1]):
+        if row[0] > above and not _is_words(row[1]):
             break
         headings.append(row)
     else:
         raise ValueError("there are no numbers in it")
     head = [row, *itertools.islice(filled, _HEAD_ROWS)]
     is_labelled = bool(margins.columns) and margins.rows is None and not headings
-    if _has_empty_corner(head, is_labelled) or (margins.rows is None and _has_quoted_top(head)):
+    is_headed = margins.rows is not None or any(
+        _width(x[1]) >= _width(row[1]) for x in headings[-1:]
+    )
+    if _has_empty_corner(head, is_labelled) or (not is_headed and _has_quoted_top(head)):
         headings.append(head.pop(0))
     notes.update((f"skipped line {row[0]}, a title or header", "") for row in headings[:5])
     if len(headings) > 5:
@@ -72,55 +83,87 @@ def find_layout(rows: Iterator[Row], margins: Margins, notes: Notes) -> Layout:
         notes["skipped column 1" if start == 1 else f"skipped columns 1 to {start}"] = ""
     if margins.rows is None and _width(header) < width - start and len(head) > 1:
         _doubt_first_row(head, start, width, notes)
-    return Layout(head[0], range(start, width), _width(header) >= width, fits)
+    return Layout(delimiter, above, head[0], range(start, width), _width(header) >= width, fits)
 
 
-def batches(rows: Iterator[Row], layout: Layout, margins: Margins, notes: Notes) -> Iterator[Batch]:
-    top, start, width = layout.top[0], layout.columns.start, layout.columns.stop
-    cells: list[str] = []
-    lines: list[int] = []
-    count = empty = 0  # The rows so far, and the first empty line.
-    for line, row, text in rows:
-        if line < top or len(row) != width or not row[-1].strip():
-            if not (found := _width(row)) and line > (margins.rows or 0):
-                if len(layout.columns) == 1 and text.strip() == '""':  # Missing, as pandas has it.
-                    advice = f": pass --skip-rows {line} to skip it" * (line < top)
-                    raise error_at(line, start, "an empty cell is not a number" + advice)
-                empty = empty or line
-                if len(row) > 1:
-                    notes["skipped the empty rows"] = f" (first: line {empty})"
-            if not found or line < top:
-                continue
-            if found > width or len(row) < width:
-                if not start and _is_words(row) and all(_is_words(later[1]) for later in rows):
-                    notes["skipped the footer"] = f", from line {line}"
-                    break
-                problem = f"this row ends at column {found}, and line {top} at column {width}"
-                advice = f": pass --skip-rows {top} if that is a title" * (count == 1)
-                raise error_at(line, min(found, width), problem + advice)
-            del row[width:]
-        if start:
-            if layout.fits and not (layout.fits(count, row[start - 1].strip())):
-                problem = f"this is unlike the labels above: pass --skip-columns {start} to skip it"
-                raise error_at(line, start - 1, problem)
-            if layout.fits and start > 1 and _width(row[: start - 1]):
-                raise error_at(line, 0, "the rows above start with more empty cells than this one")
-            del row[:start]
-        if empty:
-            notes["skipped the empty rows"] = f" (first: line {empty})"
-        cells += row
-        lines.append(line)
-        count += 1
-        if len(cells) >= BATCH_CELLS and count > 1:
+def batches(source: Source, layout: Layout, notes: Notes) -> Iterator[Batch]:
+    (top, first_cells, _), start, stop = layout.top, layout.columns.start, layout.columns.stop
+    count, gaps = 0, _Gaps()
+    for first, block in blocks_of(source):
+        width = len(first_cells)
+        cells = split_evenly(block, layout.delimiter, width) if first >= top else None
+        lines: Sequence[int]
+        if (
+            cells
+            and all(map(str.strip, cells[stop - 1 :: width]))
+            and not any(any(cells[column::width]) for column in range(stop, width))
+        ):
+            lines = range(first, first + len(cells) // width)
+        else:
+            rows = rows_of(first, block, layout.delimiter, layout.above, notes)
+            (cells, lines), width = _gathered(rows, layout, gaps, notes), stop
+        if lines and gaps.footer and lines[-1] > gaps.footer[0]:
+            raise gaps.footer[1]
+        if lines and 0 < gaps.empty < lines[-1]:
+            notes["skipped the empty rows"] = f" (first: line {gaps.empty})"
+        if lines and layout.fits:
+            _check_labels(cells, lines, count, layout.fits, start)
+        for column in (*range(width - 1, stop - 1, -1), *range(start - 1, -1, -1)):
+            del cells[column::width]
+            width -= 1
+        if lines:
             yield cells, lines
-            cells, lines = [], []
-    if cells:
-        yield cells, lines
+        count += len(lines)
+
+
+@dataclass
+class _Gaps:
+    empty: int = 0  # The first empty line.
+    footer: tuple[int, ValueError] | None = None  # Its first line, and the error if numbers follow.
+
+
+def _gathered(rows: Iterator[Row], layout: Layout, gaps: _Gaps, notes: Notes) -> Batch:
+    """Without the rows that are skipped, and the empty cells at the right."""
+    top, width = layout.top[0], layout.columns.stop
+    cells, lines = [], []
+    for line, row, text in rows:
+        found = _width(row)
+        if not found and line > layout.above:
+            if len(layout.columns) == 1 and text.strip() == '""':  # Missing, as pandas writes it.
+                advice = f": pass --skip-rows {line} to skip it" * (line < top)
+                raise error_at(line, width - 1, "an empty cell is not a number" + advice)
+            gaps.empty = gaps.empty or line
+            if len(row) > 1:
+                notes["skipped the empty rows"] = f" (first: line {gaps.empty})"
+        elif line >= top and found <= width <= len(row):
+            cells += row[:width]
+            lines.append(line)
+        elif line >= top:
+            problem = f"this row ends at column {found}, and line {top} at column {width}"
+            advice = f": pass --skip-rows {top} if that is a title" * (lines == [top])
+            error = error_at(line, min(found, width), problem + advice)
+            if layout.columns.start or not _is_words(row):
+                raise error
+            gaps.footer = gaps.footer or (line, error)
+            notes["skipped the footer"] = f", from line {gaps.footer[0]}"
+    return cells, lines
+
+
+def _check_labels(
+    cells: list[str], lines: Sequence[int], count: int, fits: LabelTest, start: int
+) -> None:
+    for column in range(start):
+        for index, label in enumerate(map(str.strip, cells[column :: len(cells) // len(lines)])):
+            if not (fits(count + index, label) if column == start - 1 else not label):
+                problem = (
+                    f"this is unlike the cells above it: pass --skip-columns {start} to skip it"
+                )
+                raise error_at(lines[index], column, problem)
 
 
 def _find_labels(
     head: list[Row], header: list[str], width: int, notes: Notes
-) -> tuple[int, Callable[[int, str], bool] | None]:
+) -> tuple[int, LabelTest | None]:
     """The first column of numbers, and a test for the cells just left of it."""
 
     def has_name(index: int) -> bool:
@@ -134,7 +177,7 @@ def _find_labels(
     named = next((index for index in range(first, width) if has_name(index)), first)
     unnamed = named - first if all(map(has_name, range(named, width))) else 0
     lacks_a_name = _width(header) == width - 1  # R leaves out that of the row names.
-    fits: Callable[[int, str], bool] | None = None
+    fits: LabelTest | None = None
     if lacks_a_name and all(_FIRST_ALONE_QUOTED.fullmatch(row[2]) for row in head):
         fits = lambda index, cell: True  # noqa: E731
     # One word beside one bare row is as likely to be a mistyped number.
@@ -186,17 +229,22 @@ def _has_empty_corner(head: list[Row], is_labelled: bool) -> bool:
 
 def _has_quoted_top(head: list[Row]) -> bool:
     """Names are quoted and numbers are not, even where the names are numbers."""
-    is_bare = (not row[2].rstrip(",;| \t").endswith('"') for row in head[1:])
+    later = (row[2].rstrip(",;| \t") for row in head[1:])
+    is_bare = (text.count('"') <= 2 and not text.endswith('"') for text in later)
     return len(head) > 1 and bool(_ALL_QUOTED.fullmatch(head[0][2])) and all(is_bare)
 
 
 def _width(cells: list[str]) -> int:
     """Up to the last cell that is not empty."""
-    return next((end for end in range(len(cells), 0, -1) if cells[end - 1].strip()), 0)
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return end
 
 
 def _is_label(cell: str) -> bool:
-    return bool(_LETTER.search(cell)) and not _NOT_A_LABEL.fullmatch(cell)
+    has_letter = any(map(str.isalpha, cell)) or bool(_LEGACY_LETTER.search(cell))
+    return has_letter and not _NOT_A_LABEL.fullmatch(cell)
 
 
 def _is_words(cells: list[str]) -> bool:

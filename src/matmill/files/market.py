@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from matmill.dtypes import DType, is_integer
 from matmill.files import cells, limits, text
 from matmill.files.cells import Batch, DecimalMark, Table
-from matmill.files.rows import lines_of
+from matmill.files.rows import blocks_of, lines_of, split_evenly
 from matmill.files.source import Source
 
 _BANNER = re.compile(r"\s*%%? ?MatrixMarket\b(.*)", re.IGNORECASE)
@@ -34,6 +34,7 @@ class _Header:
     symmetry: str
     shape: tuple[int, int]
     count: int  # Of the entries that follow.
+    line: int  # The one with the sizes.
 
     @property
     def width(self) -> int:
@@ -41,7 +42,8 @@ class _Header:
 
 
 def banner_of(source: Source) -> re.Match[str] | None:
-    return _BANNER.match(next(filter(str.strip, lines_of(source)), ""))
+    lines = lines_of(source) if b"%" in source.start else ()
+    return _BANNER.match(next(filter(str.strip, lines), ""))
 
 
 def read(
@@ -63,14 +65,14 @@ def read(
         return _from_coordinates(header, table, dtype)
     except _EntryError as error:
         index, problem = error.args
-        line, _ = next(itertools.islice(_lines(source), index + 1, None))
+        line, _ = next(itertools.islice(_lines(lines_of(source)), index + 1, None))
         raise ValueError(f"line {line}: {problem}") from None
 
 
-def _lines(source: Source) -> Iterator[tuple[int, list[str]]]:
+def _lines(lines: Iterable[str], first: int = 1) -> Iterator[tuple[int, list[str]]]:
     """The number and the words of each line that is not empty or a comment."""
-    for number, line in enumerate(lines_of(source), 1):
-        if words := (line.partition("%")[0] if "%" in line else line).split():
+    for number, line in enumerate(lines, first):
+        if words := line.partition("%")[0].split():
             yield number, words
 
 
@@ -86,7 +88,7 @@ def _read_header(source: Source) -> _Header:
     if (layout, field) == ("array", "pattern"):
         raise ValueError("its first line says array, but a pattern needs coordinates")
 
-    line, sizes = next(_lines(source), (1, []))
+    line, sizes = next(_lines(lines_of(source)), (1, []))
     wanted = ["rows", "columns"] + ["entries"] * (layout == "coordinate")
     if len(sizes) != len(wanted) or not all(re.fullmatch(r"\+?[0-9]{1,18}", s) for s in sizes):
         raise ValueError(f"line {line}: the numbers of {', '.join(wanted)} should come next")
@@ -95,7 +97,7 @@ def _read_header(source: Source) -> _Header:
         raise ValueError(f"line {line}: a {symmetry} matrix is square, not {rows}×{columns}")
     side = rows - (symmetry == "skew-symmetric")
     stored = rows * columns if symmetry == "general" else side * (side + 1) // 2
-    return _Header(layout, field, symmetry, (rows, columns), counts[0] if counts else stored)
+    return _Header(layout, field, symmetry, (rows, columns), counts[0] if counts else stored, line)
 
 
 def _read_table(
@@ -111,21 +113,19 @@ def _read_table(
 
 def _batches(source: Source, header: _Header) -> Iterator[Batch]:
     width = header.width
-    found: list[str] = []
-    numbers: list[int] = []
-    for line, words in itertools.islice(_lines(source), 1, None):
-        if len(words) != width:
-            raise ValueError(
-                f"line {line}: an entry of a {header.layout} {header.field} file has "
-                f"{width} numbers, not {len(words)}"
-            )
-        found += words
-        numbers.append(line)
-        if len(found) >= cells.BATCH_CELLS:
-            yield found, numbers
-            found, numbers = [], []
-    if found:
-        yield found, numbers
+    for first, block in blocks_of(source):
+        if first > header.line and (found := split_evenly(block, " ", width)):
+            yield found, range(first, first + len(found) // width)
+            continue
+        entries = [entry for entry in _lines(block.split("\n"), first) if entry[0] > header.line]
+        for line, words in entries:
+            if len(words) != width:
+                raise ValueError(
+                    f"line {line}: an entry of a {header.layout} {header.field} file has "
+                    f"{width} numbers, not {len(words)}"
+                )
+        if entries:
+            yield [word for _, words in entries for word in words], [line for line, _ in entries]
 
 
 class _EntryError(Exception):

@@ -20,7 +20,7 @@ _STEP = 1 << 20
 
 def read(stream: IO[bytes], size: int) -> NDArray[Any]:
     shape, order, dtype = _read_header(stream, size)
-    limits.check_fits(size, f"{dtype} {shape}")
+    limits.check_fits(size, f"{dtype} {shape}, unless mmap=True maps it from a .npy file,")
     array = np.empty(shape, dtype, order)
     buffer = array.ravel(order).view(np.uint8).data
     for start in range(0, len(buffer), _STEP):  # A zip archive copies whatever is read at once.

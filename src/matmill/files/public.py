@@ -64,7 +64,7 @@ def load(
     for note in loaded.notes:
         warnings.warn(_FLAG.sub(_as_keyword, note), stacklevel=2)
     if wanted is None or loaded.array.dtype == wanted:
-        return loaded.array if mmap else np.require(loaded.array, requirements="OW")
+        return loaded.array if mmap else np.require(loaded.array, requirements=["O", "W"])
     array, fits = converted(loaded.array, wanted, exact_below=math.inf)
     if not fits.all():
         raise ValueError(f"{path}: its value {loaded.array[~fits][0]} does not fit in {wanted}")

@@ -31,32 +31,40 @@ _WORD = re.compile(r"[^\W\deEij]")
 _DECIMAL_COMMAS = re.compile(r"\d,\d[^\s,]* +[-+]?\d+,\d")  # As in 1,5 2,5.
 _ONE_DECIMAL_COMMA = re.compile(rf"[^,. ]+|[-+]?\d+([.{NO_BREAK_SPACES}]\d{{3}})*(,\d[^,. ]*)?")
 _PLAIN = r"(?>[-+]?(?:\d+\.?\d*(?:[eEdD][-+]?\d+)?|nan|inf)|\([^()]*j\))"
-_DIVIDED = re.compile(rf" *({_PLAIN}) *([^\d\s.+\-(]+|\t+) *(?:{_PLAIN} *\2 *)*{_PLAIN} *", re.A)
+_GAP = r"""[^\w\s.+\-("]+|[^\W\d]|\t+"""
+_DIVIDED = re.compile(rf" *({_PLAIN}) *({_GAP}) *(?:{_PLAIN} *\2 *)*+{_PLAIN} *", re.ASCII)
+_HAS_NUMBER = re.compile(r"\d|inf|nan", re.IGNORECASE)
 _BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
-_BLOCK = 1 << 14
+_MOST_LINES_A_CELL = 100
+_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 16  # The layout needs little; the rest suits a cache.
 
 
-def lines_of(source: Source) -> Iterator[str]:
-    return itertools.chain.from_iterable(_blocks_of_lines(source))
-
-
-def _blocks_of_lines(source: Source) -> Iterator[list[str]]:
-    encoding = json.detect_encoding(source.start)
+def blocks_of(source: Source) -> Iterator[tuple[int, str]]:
+    """Runs of whole lines, joined by \\n, each with the number of its first line."""
+    encoding, longest = json.detect_encoding(source.start), limits.LONGEST_LINE
+    number, size = 1, _FIRST_BLOCK
     with io.TextIOWrapper(source.open(), encoding, "surrogateescape", newline="") as file:
-        while block := file.read(_BLOCK) + file.readline(limits.LONGEST_LINE + 1):
+        while block := file.read(size) + file.readline(longest + 1):
+            if block.endswith("\r"):  # Perhaps the start of \r\r\n.
+                block += file.readline(longest + 1)
+            for _ in range(_MOST_LINES_A_CELL if '"' in block else 0):
+                if block.count('"') % 2 == 0 or not (line := file.readline(longest + 1)):
+                    break
+                block += line
             if "\0" in block:
                 raise ValueError("this is neither text nor an array in a format that matmill reads")
             if "\r" in block:
-                if block.endswith("\r"):  # Perhaps the start of \r\r\n.
-                    block += file.readline(limits.LONGEST_LINE + 1)
-                block = block.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-            if "j" in block:
-                block = _BRACKETED.sub(_closed_up, block)
-            lines = block.removesuffix("\n").split("\n")
-            if len(block) > limits.LONGEST_LINE and max(map(len, lines)) > limits.LONGEST_LINE:
-                raise ValueError(f"it has a line of over {format_bytes(limits.LONGEST_LINE)}")
+                block = block.replace("\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+            if len(block) > longest and max(map(len, block.split("\n"))) > longest:
+                raise ValueError(f"it has a line of over {format_bytes(longest)}")
             limits.check_fits(len(block) * limits.BYTES_A_CHARACTER, "splitting its lines")
-            yield lines
+            block = block.removesuffix("\n")
+            yield number, _BRACKETED.sub(_closed_up, block) if "j" in block else block
+            number, size = number + block.count("\n") + 1, min(4 * size, _LARGEST_BLOCK)
+
+
+def lines_of(source: Source) -> Iterator[str]:
+    return itertools.chain.from_iterable(block.split("\n") for _, block in blocks_of(source))
 
 
 def _closed_up(number: re.Match[str]) -> str:
@@ -70,14 +78,16 @@ def find_delimiter(source: Source, above: int, has_decimal_commas: bool) -> str:
     first = next(head, "")
     if declared := _DECLARED.fullmatch(first):
         return declared[1]
-    numeric, worded = [], []
+    numeric: list[str] = []
+    worded: list[str] = []
     for line in itertools.islice(itertools.chain([first], head), above, None):
-        if re.search(r"(?i)\d|inf|nan", line) and not _COMMENT.match(line):
+        if _HAS_NUMBER.search(line) and not _COMMENT.match(line):
             (worded if _WORD.search(line, 0, 200) else numeric).append(line)
-            if len(numeric) == 10 or len(worded) == 50:
+            if max(len(numeric), len(worded)) > 10 + 1000 // (10 + len(line)):
                 break
     chosen = numeric or worded[-1:]
-    if chosen and (unusual := _unusual_delimiter(chosen[-1])):
+    unusual = chosen and _unusual_delimiter(chosen[-1])
+    if unusual and all(unusual in line for line in chosen):
         return unusual
     sample = [re.sub(r'"[^"]*"', "cell", line).strip().rstrip(";")[:500] for line in chosen]
     joined = "\n".join(sample)
@@ -103,14 +113,29 @@ def _unusual_delimiter(line: str) -> str | None:
         return None
     if re.fullmatch(r"-?\d\.\d{18}e.\d+", first):  # Only numpy.savetxt writes this.
         return gap
-    may_be_empty_cells = re.fullmatch(r"[,;\t]+", gap)
-    may_be_one_value = re.search(r"[\w:/*^']", gap) and first.lstrip("-").isdecimal()  # 12:30, 1/2
-    return None if may_be_empty_cells or (may_be_one_value and line.count(gap) < 3) else gap
+    # Two commas may hold an empty cell, 5% is one value, and so may 12:30 and 1/2 be.
+    is_short = first.lstrip("-").isdecimal() and line.count(gap) < 3
+    is_doubtful = re.search(r"[\w,;\t%$')]", gap) or (is_short and gap in tuple(":/*^"))
+    return None if is_doubtful else gap
 
 
-def rows_of(source: Source, delimiter: str, above: int, notes: Notes) -> Iterator[Row]:
+def split_evenly(block: str, delimiter: str, width: int) -> list[str] | None:
+    """All the cells at once, if each line is just `width` of them, with no quote or comment."""
+    gap = None if delimiter == " " else delimiter
+    if any(mark in block for mark in '"#%/') or not (gap or block.isascii()):
+        return None
+    marked = block.replace("\n", f"{delimiter}\0{delimiter}")
+    breaks = (len(marked) - len(block)) // (2 * len(delimiter))
+    cells, ends = marked.split(gap), slice(width, None, width + 1)
+    if len(cells) != (breaks + 1) * width + breaks or cells[ends].count("\0") != breaks:
+        return None
+    del cells[ends]
+    return cells
+
+
+def rows_of(first: int, block: str, delimiter: str, above: int, notes: Notes) -> Iterator[Row]:
     """Without comments. The lines `above` the numbers may hold anything, stray quotes included."""
-    numbered = enumerate(lines_of(source), 1)
+    numbered = enumerate(block.split("\n"), first)
     gap = None if delimiter == " " else delimiter
     for number, line in numbered:
         if number == 1 and _DECLARED.fullmatch(line):

@@ -18,7 +18,7 @@ from matmill.files.source import Source
 # Where a delimiter may be inside a number, by the zero after it: 1,05 and 2 050.
 _SPLIT_NUMBER = {
     ",": (re.compile(r"\n *+0\d"), "1,000 or 1,05: take out that comma"),
-    " ": (re.compile(r"\n0(?<=\d\n0)\d\d(?!\d)"), "1 000: take out that space"),
+    " ": (re.compile(r"\n0\d\d(?!\d)"), "1 000: take out that space"),
 }
 _GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}( \d{3})+([.,]\d*)?\s*")
 _CELLS_A_WRITE = 1 << 16
@@ -32,49 +32,54 @@ def read(
     above, is_comma = margins.rows or 0, decimal == DecimalMark.COMMA
     delimiter = rows.find_delimiter(source, above, is_comma)
     notes: rows.Notes = {}
-    all_rows = functools.partial(rows.rows_of, source, delimiter, above, notes)
-    layout = grid.find_layout(all_rows(), margins, notes)
+    layout = grid.find_layout(source, delimiter, margins, notes)
     top, first_cells, first_line = layout.top
     if delimiter not in (*",;|\t ",):
         notes[f"took {delimiter!r} to divide its cells"] = ""
     if delimiter == " " and len(layout.columns) == 1 and "," in first_cells[layout.columns.start]:
         notes["read it as one column"] = ": pass --decimal point if its commas divide cells"
 
-    def batches() -> Iterator[Batch]:
-        return grid.batches(all_rows(), layout, margins, notes)
-
+    batches = functools.partial(grid.batches, source, layout, notes)
     expects_commas = delimiter == ";" or (is_comma and delimiter != ",")
-    table = Table(batches, layout.columns, expects_commas, top)
     is_vouched = decimal == DecimalMark.POINT or len(layout.columns) == 1
     is_vouched |= layout.is_headed and not _GROUPED.fullmatch(first_line)
-    if delimiter in _SPLIT_NUMBER and not is_vouched:
-        table = Table(
-            lambda: _unsplit(table, batches, delimiter), layout.columns, expects_commas, top
-        )
+    check = _unsplit(delimiter) if delimiter in _SPLIT_NUMBER and not is_vouched else None
+    table = Table(batches, layout.columns, expects_commas, top, check)
     array = cells.to_array(table, dtype, decimal)
     if promised not in (None, array.shape) and not any(margins):
         raise ValueError(f"its header says {promised}, but {array.shape} follow: it is damaged")
     return array, [start + rest for start, rest in notes.items()]
 
 
-def _unsplit(
-    table: Table, batches: Callable[[], Iterator[Batch]], delimiter: str
-) -> Iterator[Batch]:
+def _unsplit(delimiter: str) -> Callable[[Table, Batch, str], None]:
     """Refuses a cell that seems to be the end of a number, unless first cells are padded too."""
     suspect, example = _SPLIT_NUMBER[delimiter]
-    width, is_padded = len(table.columns), False
-    for batch in batches():
-        if not is_padded and (found := suspect.search(text := "\n".join(batch[0]))):
-            firsts = (cell for some, _ in batches() for cell in some[::width])
-            if not (is_padded := any(re.match(r" *-?0\d", cell) for cell in firsts)):
-                problem = (
-                    f"seems to be the end of a number such as {example}, "
-                    + "pass --decimal comma if it is a decimal mark, "
-                    * (width == 2 and delimiter == ",")
-                    + "or pass --decimal point if it divides cells"
-                )
-                raise table.error(batch, text.count("\n", 0, found.end()), problem)
-        yield batch
+    is_padded = False
+
+    def check(table: Table, batch: Batch, text: str) -> None:
+        nonlocal is_padded
+        if is_padded or not _has_leading_zero(text) or not (found := suspect.search(text)):
+            return
+        width = len(table.columns)
+        firsts = (cell for some, _ in table.batches() for cell in some[::width])
+        if not (is_padded := any(re.match(r" *-?0\d", cell) for cell in firsts)):
+            may_be_decimal = width == 2 and delimiter == ","
+            problem = (
+                f"seems to be the end of a number such as {example}, "
+                + "pass --decimal comma if it is a decimal mark, " * may_be_decimal
+                + "or pass --decimal point if it divides cells"
+            )
+            raise table.error(batch, text.count("\n", 1, found.end()), problem)
+
+    return check
+
+
+def _has_leading_zero(text: str) -> bool:
+    """Several times as fast as a regular expression."""
+    codes = np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+    return bool(
+        ((codes[:-2] <= ord(" ")) & (codes[1:-1] == ord("0")) & (codes[2:] >= ord("0"))).any()
+    )
 
 
 def check_shape(shape: tuple[int, ...]) -> None:
