@@ -186,6 +186,14 @@ def test_one_value_is_not_taken_for_a_row(cell):
         read(f"{cell}\n{cell}\n")
 
 
+def test_a_long_preamble_does_not_hide_the_delimiter():
+    assert read("Run 5, probe 7\n" * 200 + "1;2\n")[0].tolist() == [[1, 2]]
+
+
+def test_a_quoted_label_may_cross_the_end_of_a_block():
+    assert read('"two\nlines",1,2\n' * 3000)[0].tolist() == [[1, 2]] * 3000
+
+
 def octave(kind, body):
     return f"# Created by Octave 9.2.0\n# name: A\n# type: {kind}\n{body}\n\n\n".replace("|", "\n")
 

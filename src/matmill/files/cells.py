@@ -80,7 +80,7 @@ class _CellError(Exception):
 
 
 class _MarkNeededError(Exception):
-    pass
+    """A cell holds what may be a decimal comma or a thousands separator."""
 
 
 def to_array(
@@ -96,7 +96,7 @@ def to_array(
         blocks, size = [np.empty((0, len(table.columns)), target)], 0
         try:
             for batch in batches:
-                cells, text = batch[0], "\n".join(["", *batch[0], ""])
+                cells, text = batch[0], "\n{}\n".format("\n".join(batch[0]))
                 if table.check:
                     table.check(table, batch, text)
                 if mark is None and ("," in text or (table.expects_commas and "." in text)):
@@ -104,7 +104,10 @@ def to_array(
                 if mark == DecimalMark.COMMA:
                     text = text.translate(_SWAPPED)
                     cells = text[1:-1].split("\n")
-                values = _numbers(cells, text, target, is_chosen=whole or dtype is not None)
+                for cell in () if text.isascii() else itertools.filterfalse(str.isascii, cells):
+                    _respelled(cell)  # The parser would take ½ and ² for numbers.
+                parse = _integers if is_integer(target) else _floats
+                values = parse(cells, text, target, whole or dtype is not None)
                 blocks.append(values.reshape(-1, len(table.columns)))
                 size += values.nbytes
                 limits.check_fits(2 * size, "gathering its numbers")
@@ -156,15 +159,6 @@ def _find_mark(table: Table, given: DecimalMark | None) -> DecimalMark:
     return given or DecimalMark.POINT
 
 
-def _numbers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArray[Any]:
-    """`text` is the cells, with a line break on both sides of each."""
-    if not text.isascii():  # The parser would take ½ and ² for numbers.
-        for cell in itertools.filterfalse(str.isascii, cells):
-            _respelled(cell)
-    parse = _integers if is_integer(dtype) else _floats
-    return parse(cells, text, dtype, is_chosen)
-
-
 def _respelled(cell: str) -> str:
     """As Python writes it."""
     if not _is_number(cell):
@@ -174,6 +168,7 @@ def _respelled(cell: str) -> str:
 
 
 def _integers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArray[Any]:
+    """`text` is the cells between line breaks. A type that `is_chosen` also takes 1.0 and 1e3."""
     low, high = bounds(dtype)
 
     def exactly(cell: str) -> int:
@@ -187,8 +182,8 @@ def _integers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDA
                     advice = "choose a --dtype that holds it, or float64 to round it"
                     wider = _UINT64 if dtype == _INT64 else _INT64
                     raise _CellError(cell, f"does not fit in {dtype}: {advice}", wider)
-        wider = None if is_chosen else _FLOAT64
-        raise _CellError(cell, "is not an integer: use another --dtype", wider)
+        problem = "is not an integer: use another --dtype"
+        raise _CellError(cell, problem, None if is_chosen else _FLOAT64)
 
     # Whole floats, such as 1.0e+03. float64 tells apart all numbers of up to 15 digits.
     values: NDArray[Any]

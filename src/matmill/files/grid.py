@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from matmill.files.cells import Batch, error_at
 from matmill.files.rows import Notes, Row, blocks_of, rows_of, split_evenly
@@ -24,10 +23,7 @@ _NOT_A_LABEL = re.compile(
 _LEGACY_LETTER = re.compile(r"[\udcb5\udcc0-\udcff]")
 _FIRST_ALONE_QUOTED = re.compile(r'"[^",]*"[^"]+')  # As R writes a row's name.
 _ALL_QUOTED = re.compile(r'(?:[^\w"]*+"[^",]*")+[^\w"]*')
-_HEAD_ROWS = 30
-
-
-LabelTest: TypeAlias = Callable[[int, str], bool]  # Of a row's index and its label.
+_HEAD_ROWS = 10
 
 
 class Margins(NamedTuple):
@@ -37,20 +33,20 @@ class Margins(NamedTuple):
     columns: int | None = None
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     delimiter: str
     above: int  # The lines that the user said to skip.
     top: Row  # The first row of numbers.
     columns: range  # In the file, from 0.
     is_headed: bool  # A header reaches the last column.
-    fits: LabelTest | None
+    empty_columns: int  # At the left.
+    has_words: bool  # The labels were told by their being words.
 
 
 def find_layout(source: Source, delimiter: str, margins: Margins, notes: Notes) -> Layout:
     above = margins.rows or 0
     rows = (row for block in blocks_of(source) for row in rows_of(*block, delimiter, above, notes))
-    stripped = ((line, [cell.strip() for cell in cells], text) for line, cells, text in rows)
+    stripped = ((line, list(map(str.strip, cells)), text) for line, cells, text in rows)
     filled = (row for row in stripped if any(row[1]))
     headings = []
     for row in filled:
@@ -59,12 +55,10 @@ def find_layout(source: Source, delimiter: str, margins: Margins, notes: Notes) 
         headings.append(row)
     else:
         raise ValueError("there are no numbers in it")
-    head = [row, *itertools.islice(filled, _HEAD_ROWS)]
+    head = [row, *itertools.islice(filled, _HEAD_ROWS - 1)]
     is_labelled = bool(margins.columns) and margins.rows is None and not headings
-    is_headed = margins.rows is not None or any(
-        _width(x[1]) >= _width(row[1]) for x in headings[-1:]
-    )
-    if _has_empty_corner(head, is_labelled) or (not is_headed and _has_quoted_top(head)):
+    lacks_header = margins.rows is None and all(_width(x[1]) < _width(row[1]) for x in headings)
+    if _has_empty_corner(head, is_labelled) or (lacks_header and _has_quoted_top(head)):
         headings.append(head.pop(0))
     notes.update((f"skipped line {row[0]}, a title or header", "") for row in headings[:5])
     if len(headings) > 5:
@@ -74,97 +68,77 @@ def find_layout(source: Source, delimiter: str, margins: Margins, notes: Notes) 
     width = _width(top)
     width += any(header[width : len(top)])  # A column with a name is there, even if it is empty.
     head = [row for row in head if _width(row[1]) <= width <= len(row[1])]
-    start, fits = margins.columns, None
+    start, empty, has_words = margins.columns, 0, False
     if start is None:
-        start, fits = _find_labels(head, header, width, notes)
+        start, empty, has_words = _find_labels(head, header, width, notes)
     elif start >= width:
         raise ValueError(f"it has {width} columns, so --skip-columns {start} leaves none")
     elif start:
         notes["skipped column 1" if start == 1 else f"skipped columns 1 to {start}"] = ""
     if margins.rows is None and _width(header) < width - start and len(head) > 1:
         _doubt_first_row(head, start, width, notes)
-    return Layout(delimiter, above, head[0], range(start, width), _width(header) >= width, fits)
+    is_headed = _width(header) >= width
+    return Layout(delimiter, above, head[0], range(start, width), is_headed, empty, has_words)
 
 
 def batches(source: Source, layout: Layout, notes: Notes) -> Iterator[Batch]:
     (top, first_cells, _), start, stop = layout.top, layout.columns.start, layout.columns.stop
-    count, gaps = 0, _Gaps()
+    empty, footer = 0, None  # The first empty line; a footer's error, in case numbers follow.
+
+    def row_by_row(first: int, block: str) -> Batch:
+        nonlocal empty, footer
+        cells, lines = [], []
+        for line, row, text in rows_of(first, block, layout.delimiter, layout.above, notes):
+            found = _width(row)
+            if not found and line > layout.above:
+                if stop - start == 1 and text.strip() == '""':  # Missing, as pandas writes it.
+                    advice = f": pass --skip-rows {line} to skip it" * (line < top)
+                    raise error_at(line, start, "an empty cell is not a number" + advice)
+                empty = empty or line
+                if len(row) > 1:
+                    notes["skipped the empty rows"] = f" (first: line {empty})"
+            elif line >= top and found <= stop <= len(row):
+                if footer:
+                    raise footer
+                cells += row[:stop]
+                lines.append(line)
+            elif line >= top:
+                problem = f"this row ends at column {found}, and line {top} at column {stop}"
+                advice = f": pass --skip-rows {top} if that is a title" * (lines == [top])
+                footer = footer or error_at(line, min(found, stop), problem + advice)
+                if start or not _is_words(row):
+                    raise footer
+                notes.setdefault("skipped the footer", f", from line {line}")
+        return cells, lines
+
     for first, block in blocks_of(source):
         width = len(first_cells)
-        cells = split_evenly(block, layout.delimiter, width) if first >= top else None
-        lines: Sequence[int]
-        if (
-            cells
-            and all(map(str.strip, cells[stop - 1 :: width]))
-            and not any(any(cells[column::width]) for column in range(stop, width))
-        ):
-            lines = range(first, first + len(cells) // width)
+        cells = None if first < top or footer else split_evenly(block, layout.delimiter, width)
+        ends = [map(str.strip, cells[x::width]) for x in range(stop - 1, width)] if cells else []
+        if cells and all(ends[0]) and not any(map(any, ends[1:])):
+            lines: Sequence[int] = range(first, first + len(cells) // width)
         else:
-            rows = rows_of(first, block, layout.delimiter, layout.above, notes)
-            (cells, lines), width = _gathered(rows, layout, gaps, notes), stop
-        if lines and gaps.footer and lines[-1] > gaps.footer[0]:
-            raise gaps.footer[1]
-        if lines and 0 < gaps.empty < lines[-1]:
-            notes["skipped the empty rows"] = f" (first: line {gaps.empty})"
-        if lines and layout.fits:
-            _check_labels(cells, lines, count, layout.fits, start)
+            (cells, lines), width = row_by_row(first, block), stop
+        for column in range(layout.empty_columns + layout.has_words):
+            for line, cell in zip(lines, map(str.strip, cells[column::width]), strict=True):
+                if cell if column < layout.empty_columns else not _is_label(cell):
+                    problem = (
+                        f"this is unlike the cells above: pass --skip-columns {start} to skip it"
+                    )
+                    raise error_at(line, column, problem)
         for column in (*range(width - 1, stop - 1, -1), *range(start - 1, -1, -1)):
             del cells[column::width]
             width -= 1
         if lines:
+            if 0 < empty < lines[-1]:
+                notes["skipped the empty rows"] = f" (first: line {empty})"
             yield cells, lines
-        count += len(lines)
-
-
-@dataclass
-class _Gaps:
-    empty: int = 0  # The first empty line.
-    footer: tuple[int, ValueError] | None = None  # Its first line, and the error if numbers follow.
-
-
-def _gathered(rows: Iterator[Row], layout: Layout, gaps: _Gaps, notes: Notes) -> Batch:
-    """Without the rows that are skipped, and the empty cells at the right."""
-    top, width = layout.top[0], layout.columns.stop
-    cells, lines = [], []
-    for line, row, text in rows:
-        found = _width(row)
-        if not found and line > layout.above:
-            if len(layout.columns) == 1 and text.strip() == '""':  # Missing, as pandas writes it.
-                advice = f": pass --skip-rows {line} to skip it" * (line < top)
-                raise error_at(line, width - 1, "an empty cell is not a number" + advice)
-            gaps.empty = gaps.empty or line
-            if len(row) > 1:
-                notes["skipped the empty rows"] = f" (first: line {gaps.empty})"
-        elif line >= top and found <= width <= len(row):
-            cells += row[:width]
-            lines.append(line)
-        elif line >= top:
-            problem = f"this row ends at column {found}, and line {top} at column {width}"
-            advice = f": pass --skip-rows {top} if that is a title" * (lines == [top])
-            error = error_at(line, min(found, width), problem + advice)
-            if layout.columns.start or not _is_words(row):
-                raise error
-            gaps.footer = gaps.footer or (line, error)
-            notes["skipped the footer"] = f", from line {gaps.footer[0]}"
-    return cells, lines
-
-
-def _check_labels(
-    cells: list[str], lines: Sequence[int], count: int, fits: LabelTest, start: int
-) -> None:
-    for column in range(start):
-        for index, label in enumerate(map(str.strip, cells[column :: len(cells) // len(lines)])):
-            if not (fits(count + index, label) if column == start - 1 else not label):
-                problem = (
-                    f"this is unlike the cells above it: pass --skip-columns {start} to skip it"
-                )
-                raise error_at(lines[index], column, problem)
 
 
 def _find_labels(
     head: list[Row], header: list[str], width: int, notes: Notes
-) -> tuple[int, LabelTest | None]:
-    """The first column of numbers, and a test for the cells just left of it."""
+) -> tuple[int, int, bool]:
+    """The first column of numbers, how many before it are empty, and whether one is words."""
 
     def has_name(index: int) -> bool:
         return any(header[index : index + 1])
@@ -172,43 +146,41 @@ def _find_labels(
     first = next(i for i in range(width) if has_name(i) or any(row[1][i] for row in head))
     if first or all(len(row[1]) > width for row in head):
         notes["skipped the empty columns at its sides"] = ""
+    if first + 1 == width:
+        return first, first, False
     leading = [row[1][first] for row in head]
     is_index = _counts(leading, 0) or _counts(leading, 1)
-    named = next((index for index in range(first, width) if has_name(index)), first)
+    named = next((index for index in range(first, min(width, len(header))) if header[index]), first)
     unnamed = named - first if all(map(has_name, range(named, width))) else 0
     lacks_a_name = _width(header) == width - 1  # R leaves out that of the row names.
-    fits: LabelTest | None = None
-    if lacks_a_name and all(_FIRST_ALONE_QUOTED.fullmatch(row[2]) for row in head):
-        fits = lambda index, cell: True  # noqa: E731
+    is_from_r = lacks_a_name and all(_FIRST_ALONE_QUOTED.fullmatch(row[2]) for row in head)
     # One word beside one bare row is as likely to be a mistyped number.
-    elif all(map(_is_label, leading)) and (len(head) > 1 or header):
-        fits = lambda index, cell: _is_label(cell)  # noqa: E731
-    elif unnamed and is_index:
-        fits = lambda index, cell: cell == str(int(leading[0]) + index)  # noqa: E731
-    if first + 1 < width:
-        if fits and unnamed < 2:
-            notes[f"skipped column {first + 1}, the row labels"] = ""
-            return first + 1, fits
-        if unnamed or (is_index and len(head) > 1 and lacks_a_name and width > 2):
-            last = named - 1 if unnamed else first
-            problem = (
-                "this column has no heading, so it may be row labels: "
-                f"pass --skip-columns {last + 1} if so, or --skip-columns {last} if not"
-            )
-            raise error_at(head[0][0], last, problem)
-        if lacks_a_name and (width > 2 or leading[:2] in (["0", "1"], ["1", "2"])):
-            advice = f": pass --skip-columns {first + 1} if it is labels"
-            notes[f"read column {first + 1} as numbers"] = advice
-    return first, lambda index, cell: not cell
+    is_words = all(map(_is_label, leading)) and (len(head) > 1 or bool(header))
+    if unnamed < 2 and (is_words or is_from_r or (unnamed and is_index)):
+        notes[f"skipped column {first + 1}, the row labels"] = ""
+        return first + 1, first, is_words and not is_from_r
+    if unnamed or (is_index and len(head) > 1 and lacks_a_name and width > 2):
+        last = named - 1 if unnamed else first
+        problem = (
+            "this column has no heading, so it may be row labels: "
+            f"pass --skip-columns {last + 1} if so, or --skip-columns {last} if not"
+        )
+        raise error_at(head[0][0], last, problem)
+    if lacks_a_name and (width > 2 or leading[:2] in (["0", "1"], ["1", "2"])):
+        advice = f": pass --skip-columns {first + 1} if it is labels"
+        notes[f"read column {first + 1} as numbers"] = advice
+    return first, first, False
 
 
 def _doubt_first_row(head: list[Row], start: int, width: int, notes: Notes) -> None:
     """Columns may be headed by years, or by 0, 1, 2... as pandas heads those without names."""
     line, first, second = head[0][0], head[0][1][start:width], head[1][1][start:width]
     is_years = re.fullmatch(r"(19|20)\d\d", first[0]) and _counts(first, int(first[0]))
+    if not (is_years or _counts(first, 0)):
+        return
     # A matrix may well start like that, but seldom above floats alone, or beside a label.
     is_over_floats = not any(cell.lstrip("-").isdecimal() for cell in second)
-    if not (is_years or _counts(first, 0)) or (len(first) == 1 and not is_over_floats):
+    if len(first) == 1 and not is_over_floats:
         return
     is_beside_label = start and head[0][1][start - 1] and len(first) > 1
     if (is_over_floats and len(first) > 2) or (is_years and is_beside_label):

@@ -36,7 +36,7 @@ _DIVIDED = re.compile(rf" *({_PLAIN}) *({_GAP}) *(?:{_PLAIN} *\2 *)*+{_PLAIN} *"
 _HAS_NUMBER = re.compile(r"\d|inf|nan", re.IGNORECASE)
 _BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
 _MOST_LINES_A_CELL = 100
-_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 16  # The layout needs little; the rest suits a cache.
+_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 15  # The layout needs little; the rest suits a cache.
 
 
 def blocks_of(source: Source) -> Iterator[tuple[int, str]]:
@@ -83,9 +83,10 @@ def find_delimiter(source: Source, above: int, has_decimal_commas: bool) -> str:
     for line in itertools.islice(itertools.chain([first], head), above, None):
         if _HAS_NUMBER.search(line) and not _COMMENT.match(line):
             (worded if _WORD.search(line, 0, 200) else numeric).append(line)
-            if max(len(numeric), len(worded)) > 10 + 1000 // (10 + len(line)):
+            # Lines with words may be a long preamble, so more of them are looked at.
+            if len(numeric) > 10 + 100 // len(line) or len(worded) > 10 + 10_000 // len(line):
                 break
-    chosen = numeric or worded[-1:]
+    chosen = numeric or worded[100:][-5:] or worded[-1:]
     unusual = chosen and _unusual_delimiter(chosen[-1])
     if unusual and all(unusual in line for line in chosen):
         return unusual
