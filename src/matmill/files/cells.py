@@ -213,7 +213,10 @@ def _floats(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArr
         values = np.array([complex(_respelled(cell)) for cell in cells])
     else:
         values = fastnumbers.try_array(cells, dtype=np.float64, on_fail=real)
-    if not is_chosen and (np.abs(values.real) >= 2**53).any():
+    is_large = np.fmax.reduce(np.abs(values.view(np.float64))) >= 2**53
+    if values.dtype == dtype and not is_large:
+        return values
+    if is_large and not is_chosen:
         for found in _LONG_INTEGER.finditer(text):
             plain = _respelled(cell := found[0][1:])
             if float(plain) != decimal.Decimal(plain):
