@@ -33,6 +33,7 @@ PINS = {
 
 CUDA12, CUDA13 = "pip install -e '.[cuda12]'", "pip install -e '.[cuda13]'"
 REMOVE_13 = "pip uninstall -y " + " ".join(LIBRARIES)
+REMOVE_12 = "pip freeze | grep '^nvidia-.*-cu12' | xargs -r pip uninstall -y"
 OLDER_TORCH = "pip install --force-reinstall 'torch<2.11'"
 NEWEST_TORCH = "pip install --force-reinstall torch"
 NEWEST_NVRTC = f"{CUDA13} --upgrade nvidia-cuda-nvrtc nvidia-nvjitlink"
@@ -124,7 +125,7 @@ def test_cuda_13_on_an_older_driver(install_torch, torch_cuda, nvrtc, cause, com
         (None, "12.4", "12.4", True, "older than 12.6", [CUDA12]),
         (None, "13.0", "11.8", True, "older than 12.6", [NEWEST_NVRTC]),
         ("12.4", "12.4", "12.4", True, "PyTorch's NVRTC 12.4", [OLDER_TORCH, CUDA12]),
-        ("12.6", "13.0", "12.6", False, "too old for this card: in", [NEWEST_TORCH, CUDA13]),
+        ("12.6", "13.0", "12.6", False, "this card: in", [REMOVE_12, NEWEST_TORCH, CUDA13]),
         (None, "12.8", "12.8", False, "update the driver to 580", [NEWEST_NVRTC]),
     ],
 )

@@ -16,10 +16,12 @@ _RUN = "in matmill's source folder, run"
 _INSTALL = "pip install -e '.[cuda{}]'"
 # These are found before CUDA 12's, whose packages have other names and so do not replace them.
 _REMOVE_13 = "pip uninstall -y nvidia-cuda-nvrtc nvidia-cublas nvidia-nvjitlink nvidia-cuda-runtime"
+# A PyTorch for CUDA 13 would load these in place of its own.
+_REMOVE_12 = "pip freeze | grep '^nvidia-.*-cu12' | xargs -r pip uninstall -y"
 # On PyPI, PyTorch is built for CUDA 13 from 2.11 on.
 _REPLACE_TORCH = {
     12: "pip install --force-reinstall 'torch<2.11'",
-    13: "pip install --force-reinstall torch",
+    13: f"{_REMOVE_12} && pip install --force-reinstall torch",
 }
 
 
