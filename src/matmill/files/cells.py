@@ -71,7 +71,7 @@ _RESPELLED = str.maketrans("d\N{MINUS SIGN}", "e-", _THOUSANDS + "()")
 _NO_NUMBER = "is not a number"
 _LONG_INTEGER = re.compile(r"\n\s*+[-+\N{MINUS SIGN}]?+[\d,'\u00a0\u202f\udca0]{16,}+\s*?(?=\n)")
 _PAST_15_DIGITS = re.compile(r"\n *+.{15}[^\n1-9eE]*+[1-9](?<![eE].)(?<![eE]..)(?<![eE]...)")
-_MAY_UNDERFLOW = re.compile(r"-(?<=[eE]-)\d{3}")
+_LONG_EXPONENT = re.compile(r"-(?<=[eE]-)\d{3}")
 _INT64, _UINT64, _FLOAT64, _COMPLEX128 = map(np.dtype, ("i8", "u8", "f8", "c16"))
 
 
@@ -186,12 +186,9 @@ def _integers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDA
         raise _CellError(cell, problem, None if is_chosen else _FLOAT64)
 
     # Whole floats, such as 1.0e+03. float64 tells apart all numbers of up to 15 digits.
+    may_underflow = is_chosen and "-" in text and _LONG_EXPONENT.search(text)
     values: NDArray[Any]
-    if (
-        is_chosen
-        and "." in text
-        and not (_PAST_15_DIGITS.search(text) or _MAY_UNDERFLOW.search(text))
-    ):
+    if is_chosen and "." in text and not may_underflow and not _PAST_15_DIGITS.search(text):
         values = fastnumbers.try_array(cells, dtype=np.float64, on_fail=math.nan)
     else:
         wide = np.uint64 if dtype == _UINT64 else np.int64
