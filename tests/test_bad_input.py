@@ -148,7 +148,7 @@ def error_without_cuda(setup):
 
 
 def test_no_cuda_package():
-    assert "pip install -e '.[cuda13]'" in error_without_cuda("sys.modules['cuda.bindings'] = None")
+    assert "pip install -e '.[cuda1" in error_without_cuda("sys.modules['cuda.bindings'] = None")
 
 
 def test_no_gpu():

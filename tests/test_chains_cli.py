@@ -108,3 +108,9 @@ def test_a_named_type_brings_no_note_about_uint64(command):
     np.save("u.npy", np.ones((1, 2), np.uint64))
     np.save("s.npy", np.ones((2, 1), np.int64))
     assert command("multiply u.npy s.npy --dtype int64") == (0, "2\n", "")
+
+
+def test_uint64_with_a_signed_type_is_not_rounded(command):
+    np.save("a.npy", np.uint64([[2**62 + 1]]))
+    np.save("b.npy", np.int64([[-1]]))
+    assert command("multiply a.npy b.npy") == (0, f"{-(2**62) - 1}\n", "")

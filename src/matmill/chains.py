@@ -65,8 +65,7 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     shapes = [tuple(x.shape) for x in factors]
     chain_shape(shapes)
     if options.get("dtype") is None and any(x.dtype != factors[0].dtype for x in factors):
-        is_exact = options.get("modulus") is not None or options.get("overflow") == "raise"
-        options["dtype"] = chain_dtype([_dtype_of(x) for x in factors], is_exact).name
+        options["dtype"] = chain_dtype([_dtype_of(x) for x in factors], options).name
     rows, cols = math.prod(shapes[0][:-1]), math.prod(shapes[-1][1:])
     cuts = _cheapest_cuts([rows, *(shape[-1] for shape in shapes[:-1]), cols])
     *earlier, (_, last_cut, _) = _steps(cuts, 0, len(factors))
@@ -109,7 +108,8 @@ def chain_shape(shapes: Sequence[Shape]) -> Shape:
     return shapes[0][:-1] + shapes[-1][1:]
 
 
-def chain_dtype(dtypes: Sequence[DType], is_exact: bool) -> DType:
+def chain_dtype(dtypes: Sequence[DType], options: MatmulOptions) -> DType:
+    is_exact = options.get("modulus") is not None or options.get("overflow") == "raise"
     floats_first = sorted(dtypes, key=is_integer)  # Else the type would depend on the order.
     common = functools.reduce(
         lambda x, y: result_dtype(x, y, None, None, "same_kind"), floats_first

@@ -126,7 +126,7 @@ def deliver(
     Empties `operands`, which must be the only hold on them: the output may be a mapped one.
     """
     dtypes = [x.dtype for x in operands]
-    result = options["dtype"] or chain_dtype(dtypes, options["modulus"] is not None)
+    result = options["dtype"] or chain_dtype(dtypes, options)
 
     def product(out: NDArray[Any] | None) -> NDArray[Any]:
         with progress_bar():

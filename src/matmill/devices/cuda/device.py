@@ -32,7 +32,8 @@ def gpu_count() -> int:
         status = driver.cuInit(0)
     except (RuntimeError, OSError):
         raise DeviceError(
-            "no NVIDIA driver was found: install one (nvidia-smi must run), or use device='cpu'"
+            "no NVIDIA driver was found: install version 530 or later (nvidia-smi must run), "
+            "or use device='cpu'"
         ) from None
     check(status, "starting")
     return int(check(driver.cuDeviceGetCount(), "counting GPUs"))
