@@ -124,7 +124,7 @@ def plan(
 def _parse(out: Any, options: MatmulOptions) -> tuple[Scalars, Any, Options]:
     """As `matmul` does: alpha and beta, the stream, and the rest."""
     defaults = matmul.__kwdefaults__ or {}
-    if unknown := options.keys() - defaults.keys():
+    if unknown := [name for name in options if name not in defaults]:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}: use {', '.join(defaults)}")
     given = {**defaults, **options}
     scalars, *effects = execute.scaling(given.pop("alpha"), given.pop("beta"), out)

@@ -82,9 +82,10 @@ def _checked_job(
 def scaling(alpha: Any, beta: Any, out: Any) -> tuple[Scalars, bool, bool]:
     """alpha and beta for a job, and whether each has any effect."""
     for name, value in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(value, numbers.Number | np.generic) or isinstance(value, np.flexible):
+        if not isinstance(value, (numbers.Number, np.generic)) or isinstance(value, np.flexible):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    has_alpha, has_beta = bool(alpha != 1), bool(beta != 0)
+    # PyTorch 2.7 cannot trace `bool` of a symbolic number.
+    has_alpha, has_beta = not alpha == 1, not beta == 0  # noqa: SIM201
     if has_beta and out is None:
         raise ValueError("beta scales what out already holds, so it needs out=")
     scalars = (alpha if has_alpha else 1, beta if has_beta else 0)

@@ -60,11 +60,11 @@ class Pairs:
 
     @classmethod
     def of(cls, a_list: Iterable[Any], b: Any, out: Sequence[Any] | None) -> Pairs:
-        if out is not None and not isinstance(out, list | tuple):
+        if out is not None and not isinstance(out, (list, tuple)):
             raise TypeError(
                 f"out must be a list with an array for each product, not a {type(out).__name__}"
             )
-        a, pairwise = list(a_list), isinstance(b, list | tuple) and not _is_written_out(b)
+        a, pairwise = list(a_list), isinstance(b, (list, tuple)) and not _is_written_out(b)
         for name, others in (("b", b if pairwise else None), ("out", out)):
             if others is not None and len(others) != len(a):
                 raise ValueError(f"there are {len(a)} first operands, and {len(others)} in {name}")
@@ -145,6 +145,6 @@ def indices_by(keys: Sequence[Key]) -> dict[Key, Sequence[int]]:
 def _is_written_out(items: Sequence[Any]) -> bool:
     """Whether a list is one vector or matrix of numbers, rather than a list of operands."""
     first = items[0] if items else None
-    if isinstance(first, list | tuple) and first:
+    if isinstance(first, (list, tuple)) and first:
         first = first[0]
-    return isinstance(first, numbers.Number | np.generic)
+    return isinstance(first, (numbers.Number, np.generic))

@@ -36,7 +36,7 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
 def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options) -> list[Any]:
     if not _integration_for([*pairs.a, *pairs.b, *pairs.out]):
         return each.multiply_each(pairs, scalars, stream, options)
-    if pairs.out:
+    if pairs.out and not all(getattr(out, "is_meta", False) for out in pairs.out):
         raise RuntimeError(
             "matmul_each takes no out= where products are recorded for gradients, traced or "
             "deferred: use the results instead"
