@@ -22,9 +22,10 @@ def library_of(array: Any) -> Library | None:
     if library := LIBRARIES.get(type(array)):
         return library
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        from matmill.arrays.torch_arrays import TorchLibrary, check_has_memory
+        from matmill.arrays.torch_arrays import TorchLibrary
+        from matmill.arrays.torch_checks import check_class
 
-        check_has_memory(array)
+        check_class(array)
         library = LIBRARIES.setdefault(torch.Tensor, TorchLibrary())
     elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         from matmill.arrays.cupy_arrays import CuPyLibrary
