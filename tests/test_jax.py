@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from support import assert_product, random_operands, random_values
+from support import assert_product, output_of, python_process, random_operands, random_values
 
 import matmill
 
@@ -143,3 +143,31 @@ def test_errors_keep_their_types(jax):
 def test_matmul_each_under_jit(jax):
     results = jax.jit(matmill.matmul_each)([np.ones((1, 2)), np.ones(2)], np.ones((2, 1)))
     assert [x.tolist() for x in results] == [[[2]], [2]]
+
+
+def test_shapes_and_weak_types_are_jaxs(jax):
+    weak, strong = jax.numpy.full((2, 2), 3.0), jax.numpy.ones((2, 2), "float32")
+    for pair in ((weak, weak), (weak, strong), (strong, weak[0])):
+        assert jax.typeof(matmill.matmul(*pair)) == jax.typeof(jax.numpy.matmul(*pair))
+        assert jax.eval_shape(matmill.matmul, *pair) == jax.eval_shape(jax.numpy.matmul, *pair)
+    assert not matmill.matmul(weak, weak, dtype="float32").weak_type
+
+
+def test_a_gradient_through_shard_map(jax, put):
+    x, w = put(np.arange(16, dtype="float32").reshape(4, 4), np.ones((4, 4), "float32"))
+    rows, mesh = jax.sharding.PartitionSpec("i"), jax.sharding.Mesh([x.device], ("i",))
+    specs = {"in_specs": (rows, jax.sharding.PartitionSpec()), "out_specs": rows}
+    product = jax.shard_map(matmill.matmul, mesh=mesh, **specs)
+    gradient = jax.jit(jax.grad(lambda w: product(x, w).sum()))(w)
+    assert gradient[:, 0].tolist() == [24, 28, 32, 36]
+
+
+def test_an_old_jax_is_refused(jax):
+    script = """
+        import jax, matmill, pytest
+        jax.__version_info__, jax.__version__ = (0, 4, 38), "0.4.38"
+        with pytest.raises(TypeError) as refusal:
+            matmill.matmul(jax.numpy.ones(2), jax.numpy.ones(2))
+        print(refusal.value)
+    """
+    assert output_of(python_process(script, JAX_PLATFORMS="cpu")).endswith("0.4.38: upgrade it")

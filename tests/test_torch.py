@@ -105,8 +105,6 @@ def test_tensors_that_cannot_be_multiplied(torch, device):
         for _ in range(2):  # The second call would find whatever the first had cached.
             with pytest.raises(TypeError, match=message):
                 matmill.matmul(tensor, tensor)
-    with pytest.raises(ValueError, match="a tensor on meta"):
-        matmill.matmul(plain.to("meta"), plain)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -138,6 +138,20 @@ def test_second_derivatives_by_torch_func(torch, tracked, outer, inner):
     torch.testing.assert_close(hessian(matmill.matmul), hessian(torch.matmul))
 
 
+def test_a_recorded_graph_never_loses_a_derivative(torch, tracked):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Square(torch.nn.Module):
+        def forward(self, x):
+            return matmill.matmul(x, x)
+
+    (x,) = tracked((2, 2))
+    for graph in (make_fx(Square())(x), torch.export.export(Square(), (x,)).module()):
+        assert torch.autograd.gradcheck(graph, x, check_forward_ad=True)
+        with pytest.raises(RuntimeError, match="transform the function first"):
+            torch.func.jvp(graph, (x,), (x,))
+
+
 def test_the_first_call_of_all_may_be_compiled(torch):
     script = """
         import matmill, torch

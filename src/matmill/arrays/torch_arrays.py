@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,22 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
+from matmill.arrays import torch_private
 from matmill.arrays.base import Library, out_of_memory
+from matmill.arrays.foreign import View
 from matmill.arrays.meaning import sparse_error
-from matmill.arrays.torch_layouts import SEEN, layouts
+from matmill.arrays.torch_checks import check_memory, check_no_names
+from matmill.arrays.torch_layouts import SEEN, are_stored, is_recorded, layouts
+from matmill.arrays.torch_private import current_gpu, empty_on_current_gpu, is_in_forward_mode
 from matmill.dtypes import BFLOAT16, DEVICE_DTYPES, DType
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of, dense_strides
 
-if torch.__version__ < "2.7":  # PyTorch compares these as versions.
-    raise TypeError(
-        f"matmill takes tensors from PyTorch 2.7 on, not {torch.__version__}: upgrade it"
-    )
-
 _TO_TORCH = {dtype: getattr(torch, name) for name, dtype in DEVICE_DTYPES.items()}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
-# What torch.compile's own code uses: each takes half the time of the public function.
-_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-_part_of = getattr(torch._C._dynamo.guards, "_reinterpret_tensor", torch.as_strided)
 
 
 def numpy_dtype(dtype: Any) -> DType:
@@ -46,42 +40,43 @@ def needs_gradient(array: Any) -> bool:
     return forward_ad.unpack_dual(array).tangent is not None
 
 
-def check_has_memory(array: Any) -> None:
-    """Refuse a subclass that wraps other tensors. Its own pointer is null."""
-    if isinstance(array, torch.masked.MaskedTensor):
-        raise TypeError("matmill would ignore the mask of a masked tensor: pass to_tensor(0)")
-    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"matmill cannot reach the memory of a {type(array).__name__}: pass a plain tensor"
-        )
-
-
 class TorchLibrary(Library):
     def signature(self, array: Any) -> Hashable | None:
         try:
-            if forward_ad._current_level >= 0 and needs_gradient(array):
+            if is_in_forward_mode() and needs_gradient(array):
                 return None
-            # A wrapper with a null pointer must not find the job of a tensor with memory.
-            misalignment = (array.data_ptr() or 0.5) % VECTOR_BYTES
-            for recognises, names in SEEN.get(array.shape, ()):  # `layouts`, without calling it.
+            for recognises, known in SEEN.get(array.shape, ()):  # `layouts`, without calling it.
                 if recognises(array):
-                    return names[0], misalignment
-            is_candidate = array.is_cuda and not array.requires_grad
-            return (new[0], misalignment) if is_candidate and (new := layouts([array])) else None
+                    layout = known[0]
+                    break
+            else:
+                if not array.is_cuda or array.requires_grad:
+                    return None
+                if is_recorded():
+                    return object()  # It finds no job, so the call goes where PyTorch sees it.
+                if not (new := layouts([array])):
+                    return None
+                layout = new[0]
+            end = array.storage_offset() * layout.itemsize + layout.span
+            if array.untyped_storage().nbytes() < end:  # `are_stored`, without calling it.
+                return None
+            return layout, array.data_ptr() % VECTOR_BYTES
         except RuntimeError:  # It has no strided memory: it is sparse, or torch.func's wrapper.
             return None
 
     def signatures(self, arrays: Sequence[Any]) -> Iterable[Hashable] | None:
-        if forward_ad._current_level >= 0:
+        if is_in_forward_mode() or is_recorded():
             return None
         try:
             pointers = list(map(self.pointer, arrays))
-            names = layouts(arrays) if arrays else []
+            found = layouts(arrays) if arrays else []
         except RuntimeError:
             return None
-        if names is None or (all(pointers) and alignment_of(*pointers) == VECTOR_BYTES):
-            return names  # A name alone is quicker to look up.
-        return zip(names, [(pointer or 0.5) % VECTOR_BYTES for pointer in pointers], strict=True)
+        if found is None or not are_stored(arrays, found):
+            return None
+        if alignment_of(*pointers) == VECTOR_BYTES:
+            return found  # A layout alone is quicker to look up.
+        return zip(found, [pointer % VECTOR_BYTES for pointer in pointers], strict=True)
 
     def plain(self, array: Any) -> Any:
         if array.layout != torch.strided or array.is_nested:
@@ -91,9 +86,14 @@ class TorchLibrary(Library):
                 "this tensor requires a gradient, which would be lost here: "
                 "pass detach(), or call under torch.no_grad()"
             )
+        check_no_names(array)
+        array = array.detach()
+        if torch_private.is_zero_tensor(array):  # As some gradients are. It stores nothing.
+            return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
+        check_memory(array)
         if not (array.is_conj() or array.is_neg()):
-            return array.detach()
-        stored = array.detach()[tuple(slice(None if step else 1) for step in array.stride())]
+            return array
+        stored = array[tuple(slice(None if step else 1) for step in array.stride())]
         return stored.resolve_conj().resolve_neg().expand(array.shape)
 
     def written(self, out: Any, target: Any) -> None:
@@ -115,7 +115,7 @@ class TorchLibrary(Library):
 
     # PyTorch's own functions, with no Python frame round them: every call goes through these.
     pointer = staticmethod(torch.Tensor.data_ptr)
-    current_stream: Any = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))
+    current_stream: Any = staticmethod(torch_private.current_stream)
 
     def allocator(self, spec: ArraySpec, gpu: int) -> Callable[[], Any]:
         shape, dtype, device = spec.shape, _TO_TORCH[spec.dtype], torch.device("cuda", gpu)
@@ -123,17 +123,13 @@ class TorchLibrary(Library):
 
         def allocate() -> Any:
             try:
-                if _empty_on_current_gpu and (only_gpu or torch._C._cuda_getDevice() == gpu):
-                    return _empty_on_current_gpu(shape, strides, dtype)
+                if only_gpu or current_gpu() == gpu:
+                    return empty_on_current_gpu(shape, strides, dtype)
                 return torch.empty(shape, dtype=dtype, device=device)
             except torch.cuda.OutOfMemoryError:
                 raise out_of_memory(spec, f"cuda:{gpu}") from None
 
         return allocate
-
-    def carve(self, block: Any, specs: Sequence[ArraySpec], starts: Sequence[int]) -> list[Any]:
-        shapes, strides = (map(attrgetter(name), specs) for name in ("shape", "element_strides"))
-        return list(map(_part_of, repeat(block), shapes, strides, starts))
 
     def on_stream(self, stream: int, gpu: int) -> Any:
         if stream == 0:
@@ -141,9 +137,8 @@ class TorchLibrary(Library):
         return torch.cuda.stream(torch.cuda.get_stream_from_external(stream, gpu))
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
-        if numpy_dtype(array.dtype) == BFLOAT16:
-            return np.asarray(array.view(torch.int16).numpy()).view(BFLOAT16)
-        return np.asarray(array.numpy())
+        # Its own `numpy` would forbid resizing the storage, for good.
+        return View(array.data_ptr(), self.describe(array), array).to_numpy()
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
         if array.dtype == BFLOAT16:

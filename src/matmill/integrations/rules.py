@@ -1,6 +1,6 @@
 """The result, gradients and batching of a product, in terms that PyTorch and JAX share.
 
-`product` multiplies two of the framework's arrays, and `xp` is its namespace.
+`product` multiplies two of the framework's arrays, and `move` is its `moveaxis`.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from matmill.execute.jobs import Given, Options, make_request
 from matmill.problem import ArraySpec, Shape, result_shape
 
 Product: TypeAlias = Callable[[Any, Any], Any]
+Move: TypeAlias = Callable[[Any, Any, Any], Any]
 
 
 def checked_request(specs: Sequence[ArraySpec], scalars: Scalars, options: Options) -> Request:
@@ -38,18 +39,18 @@ def for_gradients(options: Given, dtype: Any) -> Given:
     return options._replace(dtype=dtype, casting="unsafe", strategy=None)
 
 
-def gradient_of_a(xp: Any, product: Product, gradient: Any, shape: Shape, b: Any) -> Any:
+def gradient_of_a(move: Move, product: Product, gradient: Any, shape: Shape, b: Any) -> Any:
     """`gradient @ b.T`, in a's shape. `gradient` is that of `a @ b`."""
     gradient = _with_vector_axes(gradient, len(shape), b.ndim)
     b = b[:, None] if b.ndim == 1 else b
-    return _summed_product(xp, product, gradient, b.mT, shape[:-2]).reshape(shape)
+    return _summed_product(move, product, gradient, b.mT, shape[:-2]).reshape(shape)
 
 
-def gradient_of_b(xp: Any, product: Product, gradient: Any, a: Any, shape: Shape) -> Any:
+def gradient_of_b(move: Move, product: Product, gradient: Any, a: Any, shape: Shape) -> Any:
     """`a.T @ gradient`, in b's shape."""
     gradient = _with_vector_axes(gradient, a.ndim, len(shape))
     a = a[None] if a.ndim == 1 else a
-    return _summed_product(xp, product, a.mT, gradient, shape[:-2]).reshape(shape)
+    return _summed_product(move, product, a.mT, gradient, shape[:-2]).reshape(shape)
 
 
 def _with_vector_axes(result: Any, a_rank: int, b_rank: int) -> Any:
@@ -58,7 +59,7 @@ def _with_vector_axes(result: Any, a_rank: int, b_rank: int) -> Any:
     return result[..., None, :] if a_rank == 1 else result
 
 
-def _summed_product(xp: Any, product: Product, x: Any, y: Any, batch: Shape) -> Any:
+def _summed_product(move: Move, product: Product, x: Any, y: Any, batch: Shape) -> Any:
     """`x @ y`, summed over the axes along which `batch` was broadcast.
 
     Those axes become part of K, so the sum is rounded once and its terms are never stored.
@@ -69,16 +70,15 @@ def _summed_product(xp: Any, product: Product, x: Any, y: Any, batch: Shape) -> 
     if not summed:
         return product(x, y)
     kept, k = rank - len(summed), math.prod([x.shape[i] for i in (*summed, -1)])
-    x = xp.moveaxis(x, summed, list(range(kept + 1, rank + 1)))
-    y = xp.moveaxis(y, summed, list(range(kept, rank)))
+    x = move(x, summed, list(range(kept + 1, rank + 1)))
+    y = move(y, summed, list(range(kept, rank)))
     return product(x.reshape(*x.shape[: kept + 1], k), y.reshape(*y.shape[:kept], k, y.shape[-1]))
 
 
-def mapped(xp: Any, product: Product, a: Any, b: Any, axes: Sequence[int | None]) -> Any:
+def mapped(move: Move, product: Product, a: Any, b: Any, axes: Sequence[int | None]) -> Any:
     """`vmap` as one product. `axes` are the operands' mapped ones; the result's is its first."""
     a, b = (
-        x[None] if axis is None else xp.moveaxis(x, axis, 0)
-        for x, axis in zip((a, b), axes, strict=True)
+        x[None] if axis is None else move(x, axis, 0) for x, axis in zip((a, b), axes, strict=True)
     )
     result_shape(tuple(a.shape[1:]), tuple(b.shape[1:]))  # Its errors name the caller's shapes.
     a_is_vector, b_is_vector = a.ndim == 2, b.ndim == 2

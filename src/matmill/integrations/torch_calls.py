@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from matmill.arrays import library_of
+from matmill.arrays import library_of, torch_private
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.arrays.torch_arrays import TorchLibrary, needs_gradient
+from matmill.arrays.torch_checks import check_meaning, keeps_its_class
+from matmill.arrays.torch_layouts import is_recorded
 from matmill.execute.job import Scalars
 from matmill.execute.jobs import Options
 from matmill.execute.operands import Operands
@@ -22,8 +25,14 @@ from matmill.integrations.torch_options import encode
 def is_needed(arrays: Sequence[Any]) -> bool:
     if _is_traced() or torch_ops.is_transformed():
         return True
-    return torch.is_grad_enabled() and any(
-        map(getattr, arrays, repeat("requires_grad"), repeat(False))
+    tensors = [x for x in arrays if isinstance(x, torch.Tensor)]
+    kinds = set(map(type, tensors))
+    return (
+        torch_private.FakeTensor in kinds
+        or any(map(keeps_its_class, kinds))
+        or any(map(attrgetter("is_meta"), tensors))
+        or any(map(torch_private.is_batched_gradient, tensors))
+        or (torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)))
     )
 
 
@@ -32,33 +41,34 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
     x, y = _as_tensor(a), _as_tensor(b)
     if isinstance(alpha, int) and abs(alpha) >= 2**63 and (x.is_floating_point() or x.is_complex()):
         alpha = float(alpha)  # An operator's integers have 64 bits.
-    if stream is not None and (_is_traced() or torch._C._are_functorch_transforms_active()):
+    if stream is not None and (_is_traced() or torch_private.is_in_torch_func()):
         raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
     if out is not None:
         if not isinstance(out, torch.Tensor):
             raise TypeError(f"out must be a tensor here, and not a {type(out).__name__}")
+        check_meaning(out)
         if any(map(needs_gradient, (x, y, out))):
             raise RuntimeError(
                 "out= cannot be used where a tensor requires a gradient: use the result instead"
             )
+    with contextlib.nullcontext() if stream is None else _on_stream(stream, x, y):
+        if out is None:
+            return torch_ops.product(x, y, alpha, encode(options))
         torch_ops.product_into(x, y, out, alpha, beta, encode(options))
-        return out
-    if stream is None:
-        return torch_ops.product(x, y, alpha, encode(options))
-    with Operands((x.detach(), y.detach()), ()).opened(stream):
-        return torch_ops.product(x, y, alpha, encode(options))
+    return out
+
+
+def _on_stream(stream: Any, *tensors: Any) -> contextlib.AbstractContextManager[Any]:
+    return Operands([x.detach() for x in tensors], ()).opened(stream)
 
 
 def _is_traced() -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.jit.is_tracing()
-    )
+    return torch.compiler.is_compiling() or is_recorded()
 
 
 def _as_tensor(array: Any) -> Any:
     if isinstance(array, torch.Tensor):
+        check_meaning(array)
         return array
     if library_of(array) is not NUMPY:
         raise TypeError(f"PyTorch cannot record a {type(array).__name__}: make it a tensor first")

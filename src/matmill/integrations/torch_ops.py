@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from matmill import execute
-from matmill.arrays.torch_arrays import numpy_dtype, torch_dtype
+from matmill.arrays import torch_private
+from matmill.arrays.torch_arrays import needs_gradient, numpy_dtype, torch_dtype
 from matmill.integrations import rules
 from matmill.integrations.torch_options import decode, for_gradients
 from matmill.problem import ArraySpec
 
+_move = torch.movedim  # Its alias `moveaxis` has no rule for vmap.
+
 
 def _multiply(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> Any:
     scalars, given = decode(options, alpha, beta, out)
-    return execute.multiply(a.detach(), b.detach(), out, scalars, None, given)
+    target = None if out is None else out.detach()
+    return execute.multiply(a.detach(), b.detach(), target, scalars, None, given)
 
 
 def _run(a: Any, b: Any, alpha: Any, options: str) -> Any:
@@ -29,11 +34,16 @@ def _run_into(*arguments: Any) -> None:
 
 def _result_spec(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> ArraySpec:
     tensors = (a, b) if out is None else (a, b, out)
+    if len(devices := {str(x.device) for x in tensors}) > 1:
+        raise ValueError(
+            f"the tensors are on different devices ({' and '.join(sorted(devices))}): "
+            "move them to one"
+        )
     specs = [ArraySpec.dense(tuple(x.shape), numpy_dtype(x.dtype)) for x in tensors]
     # Only the scalars' types matter here, and a symbolic one has no value.
     alpha, beta = ({torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(x), x) for x in (alpha, beta))
     request = rules.checked_request(specs, *decode(options, alpha, beta, out))
-    if request.is_checked:
+    if request.is_checked and a.device.type != "meta":  # There, no value can overflow.
         raise rules.cannot_trace_overflow()
     return request.out
 
@@ -53,6 +63,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     # Each is needed only for the other's gradient, and is otherwise free to be changed or dropped.
     for_a, for_b = ctx.needs_input_grad[:2]
     ctx.save_for_backward(a if for_b else None, b if for_a else None)
+    ctx.save_for_forward(a, b)
+    ctx.set_materialize_grads(False)  # Zeros would cost a product, and turn Inf into NaN.
 
 
 def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
@@ -65,9 +77,9 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
     of_a = of_b = None
     if b is not None:
-        of_a = _cast(rules.gradient_of_a(torch, times, gradient, a_shape, b.conj()), a_dtype)
+        of_a = _cast(rules.gradient_of_a(_move, times, gradient, a_shape, b.conj()), a_dtype)
     if a is not None:
-        of_b = _cast(rules.gradient_of_b(torch, times, gradient, a.conj(), b_shape), b_dtype)
+        of_b = _cast(rules.gradient_of_b(_move, times, gradient, a.conj(), b_shape), b_dtype)
     return of_a, of_b, None, None
 
 
@@ -79,15 +91,16 @@ def _tangent(ctx: Any, of_a: Any, of_b: Any, *_: Any) -> Any:
     if not (ctx.dtype.is_floating_point or ctx.dtype.is_complex):
         return None
     # PyTorch turns forward mode off here, which would lose the second derivatives of a nested jvp.
-    with forward_ad._set_fwd_grad_enabled(torch._functorch.eager_transforms.JVP_NESTING > 1):
-        a, b = (forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors)
+    with torch_private.set_forward_mode(torch_private.is_in_jvp()):
+        # There is only one level, and a compiled graph enters it without making it the default.
+        a, b = (forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors)
         pairs = [(x, y) for x, y in ((of_a, b), (a, of_b)) if x is not None and y is not None]
         first, *second = (product(x, y, ctx.alpha, ctx.options) for x, y in pairs)
         return sum(second, first)
 
 
-def _map(info: Any, axes: tuple[Any, ...], a: Any, b: Any, *rest: Any) -> tuple[Any, int]:
-    return rules.mapped(torch, lambda x, y: product(x, y, *rest), a, b, axes[:2]), 0
+def _map(multiply: Any, info: Any, axes: Any, a: Any, b: Any, *rest: Any) -> tuple[Any, int]:
+    return rules.mapped(_move, lambda x, y: multiply(x, y, *rest), a, b, axes[:2]), 0
 
 
 product_into = torch.library.custom_op(
@@ -98,42 +111,72 @@ product_into = torch.library.custom_op(
 )
 product_into.register_fake(_trace_into)
 
-_operator = torch.library.custom_op(
-    "matmill::matmul",
-    _run,
-    mutates_args=(),
-    schema="(Tensor a, Tensor b, Scalar alpha, str options) -> Tensor",
-)
-_operator.register_fake(_trace)
-_operator.register_autograd(_backward, setup_context=_save)
-_operator.register_vmap(_map)
 
-
-class _Transformable(torch.autograd.Function):  # type: ignore[misc]
-    """An operator's own autograd rule serves neither forward mode nor `torch.func`."""
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    """The operator's rules for autograd, in both modes."""
 
     backward = staticmethod(_backward)
     jvp = staticmethod(_tangent)
-    vmap = staticmethod(_map)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = _below_autograd(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+
+class _Transformable(_Differentiable):
+    """The same in the form that `torch.func` needs, which takes longer to call."""
+
+    setup_context = staticmethod(_save)
 
     @staticmethod
     def forward(a: Any, b: Any, alpha: Any, options: str) -> Any:
         return _operator(a, b, alpha, options)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, inputs, output)
-        ctx.save_for_forward(*inputs[:2])
-        ctx.set_materialize_grads(False)  # Zeros would cost a product, and turn Inf into NaN.
+    def vmap(*arguments: Any) -> tuple[Any, int]:
+        return _map(product, *arguments)
+
+
+def _below_autograd(*inputs: Any) -> Any:
+    with torch_private.below_autograd():
+        return _operator(*inputs)
+
+
+def _with_autograd(a: Any, b: Any, alpha: Any, options: str) -> Any:
+    if not (needs_gradient(a) or needs_gradient(b)):
+        return _below_autograd(a, b, alpha, options)
+    if torch_private.is_in_torch_func():
+        raise RuntimeError(
+            "torch.func cannot differentiate matmill's operator in a recorded graph: "
+            "transform the function first and then record it, or use torch.autograd"
+        )
+    return _Differentiable.apply(a, b, alpha, options)
+
+
+# `custom_op` has no rule for forward mode, and would give a recorded graph's tangents as zeros.
+_NAME = "matmill::matmul"
+torch.library.define(
+    _NAME,
+    "(Tensor a, Tensor b, Scalar alpha, str options) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_operator = torch.ops.matmill.matmul.default
+torch.library.register_kernel(_NAME, None, _run)
+torch.library.register_fake(_NAME, _trace)
+torch.library.register_vmap(_NAME, functools.partial(_map, _operator))
+torch.library.impl(_NAME, "Autograd", _with_autograd)
 
 
 def is_transformed() -> bool:
     """Whether forward mode, or one of `torch.func`'s transforms, is at work."""
-    in_forward_mode: bool = forward_ad._current_level >= 0
-    return in_forward_mode or torch._C._are_functorch_transforms_active()
+    return bool(torch_private.is_in_forward_mode() or torch_private.is_in_torch_func())
 
 
 def transformed_product(a: Any, b: Any, alpha: Any, options: str) -> Any:
+    if torch_private.is_only_functionalized():  # It takes operators, but no autograd.Function.
+        return _operator(a, b, alpha, options)
     return _Transformable.apply(a, b, alpha, options)
 
 
