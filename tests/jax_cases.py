@@ -90,7 +90,8 @@ def _compare(run, description):
         return False
     try:
         result = run(lambda a, b: matmill.matmul(a, b))
-        assert jax.typeof(result) == jax.typeof(expected)
+        ours, theirs = jax.typeof(result), jax.typeof(expected)
+        assert ours == theirs, f"{ours!r} on {ours.sharding} is not {theirs!r} on {theirs.sharding}"
         np.testing.assert_allclose(result, expected, rtol=1e-7, atol=1e-9, strict=True)
         assert result.sharding.is_equivalent_to(expected.sharding, result.ndim), (
             f"{result.sharding} is not {expected.sharding}"
@@ -196,6 +197,8 @@ def in_pmap(seed):
     operands = list(map(jnp.asarray, _operands(random, shapes)))
 
     def run(product):
-        return _transformed(jax.pmap(_transformed(product, inner), in_axes=axes), outer)(*operands)
+        return _transformed(jax.pmap(_transformed(product, inner), "i", in_axes=axes), outer)(
+            *operands
+        )
 
     return _compare(run, (seed, shapes, inner, axes, outer))
