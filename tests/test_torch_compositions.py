@@ -56,7 +56,7 @@ def _backward(function, operands):
     result = function(*operands)
     loss = _real(result).sin().sum() + sum(_real(x).square().sum() for x in operands)
     first = torch.autograd.grad(loss, operands, create_graph=True)
-    batches = [torch.stack([x, x.cos()]).detach() for x in first]
+    batches = [torch.stack([x, 1 - x]).detach() for x in first]
     return result, first, torch.autograd.grad(first, operands, batches, is_grads_batched=True)
 
 
