@@ -199,6 +199,8 @@ def _identity(like: Any, shape: Shape) -> Any:
     if hasattr(like, "__array_function__"):
         return np.broadcast_to(np.asarray(np.eye(side, dtype=like.dtype), like=like), shape)
     xp, device = foreign.home(like)
+    if hasattr(device, "device_set"):  # A JAX sharding, which suits only `like`'s own shape.
+        device = None
     return xp.broadcast_to(xp.eye(side, dtype=like.dtype, device=device), shape)
 
 
