@@ -9,13 +9,12 @@ from support import random_operands, random_values
 import matmill
 from matmill import cli, verify
 from matmill.dtypes import DEVICE_DTYPES
-from matmill.verification import survey
+from matmill.verification import product, survey
 
 
 @pytest.fixture
 def large(monkeypatch):
     """Treats a side of 130 as too large to work out in full."""
-    monkeypatch.setattr(survey, "_MOST_BY_BLAS", 0)
     monkeypatch.setattr(survey, "_MOST_BY_LOOPS", 0)
 
 
@@ -27,7 +26,7 @@ def tf32(x, nearest=True):
 def test_one_wrong_element_of_any_type(dtype):
     a, b = random_values((2, 1, 9, 30), dtype), random_values((3, 30, 7), dtype, 1)
     c = (a @ b).astype(dtype)
-    report = verify(a, b, c, strict=True)
+    report = verify(a, b, c)
     assert (bool(report), report.checked, report.size, report.miss_chance) == (True, 378, 378, 0)
     right = c[1, 2, 3, 4]
     c[1, 2, 3, 4] = not right if dtype.kind == "b" else right + 1
@@ -96,22 +95,42 @@ def test_probes_see_what_a_cast_of_c_would_hide(large):
         c[5, 6] += np.sign(c[5, 6]) * change
         assert verify(a, b, c).wrong == 1
     rounded = (a @ b).astype(np.float32)
-    assert verify(a, b, rounded)
-    rounded[100, 100] = 0
-    assert verify(a, b, rounded).wrong == 1
+    assert not verify(a, b, rounded)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(
+    ("x", "y", "dtype", "claimed"),
+    [
+        (94906267, 94906267, "int64", "float64"),
+        (94906267, 94906267, "uint64", "complex128"),
+        (4097, 4097, "int32", "float32"),
+        (2**63 - 1, 1, "int64", "float64"),
+        (2**64 - 1, 1, "uint64", "float64"),
+        (2049, 1, "int16", "float16"),
+        (257, 1, "int16", "bfloat16"),
+    ],
+)
+def test_integers_that_are_claimed_as_floats_must_be_exact(request, is_large, x, y, dtype, claimed):
+    if is_large:
+        request.getfixturevalue("large")
+    a, b = np.eye(130, dtype=dtype), np.eye(130, dtype=dtype)
+    assert verify(a, b, a.astype(claimed))
+    a[7, 7], b[7, 7] = x, y
+    report = verify(a, b, (a @ b).astype(claimed))
+    assert [(index, int(true)) for index, _, true in report.mismatches] == [((7, 7), x * y)]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
 @pytest.mark.parametrize("value", [1000, np.nan])
-def test_a_sample_states_its_coverage_and_finds_a_lone_error(large, dtype, value):
+def test_a_lone_error_is_found_in_any_tile_beside_infinities(monkeypatch, dtype, value):
+    monkeypatch.setattr(product, "_TILE_SIDE", 48)
     a, b = random_values((2, 130, 130), dtype), random_values((130, 140), dtype, 1)
     a[1, 3, 3] = b[9, 9] = np.inf
     with np.errstate(invalid="ignore"):
         c = a @ b
     report = verify(a, b, c)
-    assert report
-    assert f"{report.checked:,} of 36,400 elements" in str(report)
-    assert report.checked < report.size / 3
+    assert (bool(report), report.checked) == (True, c.size)
     c[1, 77, 50] = value
     assert [index for index, *_ in verify(a, b, c).mismatches] == [(1, 77, 50)]
 
@@ -119,14 +138,31 @@ def test_a_sample_states_its_coverage_and_finds_a_lone_error(large, dtype, value
 @pytest.mark.parametrize("signs", [[1, 1], [1, -1]])
 def test_the_worst_order_of_summing_passes(signs):
     a = np.repeat(np.float32(signs) / 10, 100_000)
-    assert verify(a, np.ones_like(a), np.cumsum(a)[-1], strict=True)
+    assert verify(a, np.ones_like(a), np.cumsum(a)[-1])
 
 
-def test_nonsense_fails_even_where_the_worst_case_bound_is_wide():
-    a, b = random_operands(3, 400_000, 3, "float32")
-    assert verify(a, b, a @ b, strict=True)
-    report = verify(a, b, np.zeros((3, 3), np.float32))
-    assert (bool(report), report.wrong) == (False, 0)
+def test_a_long_sum_without_its_last_term():
+    a, b = random_operands(32, 16384, 32, "float32")
+    for strict in (True, False):
+        assert verify(a, b, a @ b, strict=strict)
+        report = verify(a, b, a[:, :-1] @ b[:-1], strict=strict)
+        assert (bool(report), report.pattern) == (False, "the term k = 16383 is left out")
+
+
+def test_one_element_of_a_long_sum_set_to_zero():
+    a, b = random_operands(64, 65536, 64, "float32")
+    c = a @ b
+    at = np.unravel_index(abs(c - 90).argmin(), c.shape)
+    c[at] = 0
+    assert [index for index, *_ in verify(a, b, c).mismatches] == [at]
+
+
+def test_one_element_of_a_large_product_of_halves():
+    a, b = random_operands(1700, 1700, 1700, "bfloat16")
+    c = (a.astype("f") @ b.astype("f")).astype(a.dtype)
+    c[1234, 567] += 2
+    report = verify(a, b, c)
+    assert (report.checked, [index for index, *_ in report.mismatches]) == (c.size, [(1234, 567)])
 
 
 @pytest.mark.parametrize(
@@ -155,18 +191,17 @@ def test_a_half_may_overflow_only_where_its_value_does():
 @pytest.mark.parametrize("k", [8, 2000])
 @pytest.mark.parametrize("nearest", [True, False])
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_tf32_is_named_and_fails_only_when_strict(k, nearest, dtype):
+def test_tf32_is_named_and_passes_only_when_allowed(k, nearest, dtype):
     a, b = random_operands(12, k, 10, dtype)
     assert verify(a, b, a @ b).precision == "float32"
     c = tf32(a, nearest) @ tf32(b, nearest)
-    report = verify(a, b, c)
-    assert (bool(report), report.precision) == (True, "TF32")
-    assert not verify(a, b, c, strict=True)
+    reports = verify(a, b, c), verify(a, b, c, strict=False)
+    assert [(bool(x), x.precision) for x in reports] == [(False, "TF32"), (True, "TF32")]
 
 
 def test_an_error_of_tf32s_size_is_not_excused_unless_it_is_tf32s():
     a, b = random_operands(12, 8, 10, "float32")
-    assert not verify(a, b, (a @ b) * np.float32(1.0003))
+    assert not verify(a, b, (a @ b) * np.float32(1.0003), strict=False)
 
 
 def test_other_lower_precisions_are_named():
@@ -284,12 +319,13 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     a, b = random_operands(8, 8, 8, "float32")
     for name, array in {"a": a, "b": b, "c": tf32(a) @ tf32(b)}.items():
         np.save(name, array)
-    assert [run("a.npy", "b.npy", "c.npy", *flag)[0] for flag in ([], ["--strict"])] == [0, 1]
+    flags = [], ["--strict"], ["--no-strict"]
+    assert [run("a.npy", "b.npy", "c.npy", *flag)[0] for flag in flags] == [1, 1, 0]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_long_sum_of_halves_is_not_zero_or_its_negative(dtype):
-    a, b = random_operands(8, 500_000, 8, dtype)
+    a, b = random_operands(8, 100_000, 8, dtype)
     c = (a.astype("f") @ b.astype("f")).astype(dtype)
     assert [bool(verify(a, b, x)) for x in (c, np.zeros_like(c), -c)] == [True, False, False]
 

@@ -34,7 +34,9 @@ class Reference:
         shape, dtype = tuple(result.shape), self._holder.dtype_of(result)
         if (shape, dtype) != (self._workload.out_shape, self._workload.out_dtype):
             return f"the result is {dtype} {shape}"
-        return self._reference.fault(self._sample(result), self._part, PROMISED_EPS)
+        found = self._sample(result)
+        right = self._reference.accepts(found, PROMISED_EPS)
+        return self._reference.fault(found, self._part, right)
 
     def error(self, result: Any) -> float:
         """Of floats: the largest |error| / (|A| @ |B|), in eps of the accumulator."""

@@ -34,8 +34,8 @@ def verify(
         int | None, Option(metavar="M", help="C is the true integer product, reduced to [0, M).")
     ] = None,
     strict: Annotated[
-        bool, Option("--strict", help="Also fail errors like a lower precision's, such as TF32.")
-    ] = False,
+        bool, Option(help="With --no-strict, float32 operands may have been rounded to TF32.")
+    ] = True,
     decimal: Decimal = None,
     skip_rows: SkipRows = None,
     skip_columns: SkipColumns = None,

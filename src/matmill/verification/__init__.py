@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from matmill.arrays import as_dtype
-from matmill.dtypes import check_modulus, is_device_dtype, is_integer, residue_dtype, result_dtype
+from matmill.dtypes import (
+    accumulator,
+    check_modulus,
+    is_device_dtype,
+    is_integer,
+    residue_dtype,
+    result_dtype,
+)
 from matmill.problem import Shape, result_shape
 from matmill.verification.host import to_host
+from matmill.verification.mistakes import TF32_ROUNDINGS, Diagnosis, diagnose
 from matmill.verification.patterns import find_pattern
-from matmill.verification.precision import TF32_ROUNDINGS, Resemblance, resemblance
 from matmill.verification.product import Product
 from matmill.verification.reference import Array, Part
 from matmill.verification.report import Verification
@@ -32,18 +40,18 @@ def verify(
     *,
     dtype: Any = None,
     modulus: int | None = None,
-    strict: bool = False,
+    strict: bool = True,
 ) -> Verification:
     """A report that is true where `c` is `a @ b`, and that says what is wrong where it is not.
 
-    Integers must be exact, and floats within the worst-case bound on rounding. Large products
-    are probed or sampled, and the report says how far. The work is done on the CPU.
+    Every element is checked, on the CPU. Integers must be exact, and floats within what rounding
+    can do to a sum of their own terms.
 
     Args:
         a, b, c: Arrays of any libraries, on any devices.
         dtype: The type of the arithmetic, as in `matmul`. The type of `c` does not set it.
         modulus: `c` must be the true integer product, reduced to [0, modulus).
-        strict: Also fail floats whose errors resemble a lower precision, such as TF32.
+        strict: If false, float32 and complex64 operands may have been rounded to TF32 first.
     """
     a, b, c = map(to_host, (a, b, c))
     if modulus is None:
@@ -62,26 +70,29 @@ def verify(
 
     product = Product.of(a, b, dtype, modulus)
     survey = Survey(product, c.reshape(product.sizes))
-    like = None
-    if c.size and product.k and not is_integer(dtype):
-        like = resemblance(product, survey.c)
-        if survey.wrong.any() and (rounded := _as_tf32(a, b, survey)):
-            survey, like = rounded, Resemblance("TF32")
-    return _report(survey, shape, like, strict)
+    if is_integer(dtype) or not (c.size and product.k):
+        return _report(survey, shape, Diagnosis())
+    diagnosis = diagnose(product, survey.c)
+    may_be_tf32 = not strict and dtype.name in ("float32", "complex64")
+    if may_be_tf32 and (survey.wrong.any() or diagnosis.mistake):
+        survey, diagnosis = _as_tf32(a, b, survey) or (survey, diagnosis)
+    return _report(survey, shape, diagnosis)
 
 
-def _as_tf32(a: Array, b: Array, survey: Survey) -> Survey | None:
-    """A survey in which nothing is wrong once the operands are rounded to TF32, if there is one."""
-    dtype = survey.product.dtype
-    if dtype.name not in ("float32", "complex64"):
-        return None
-    first = _element(int(survey.wrong.argmax()), survey.c.shape)
-    for rounding in TF32_ROUNDINGS:
-        product = Product.of(rounding(a.astype(dtype)), rounding(b.astype(dtype)), dtype)
-        if product.accepts(survey.c, first).all():
-            again = Survey(product, survey.c)
-            if not again.wrong.any():
-                return again
+@np.errstate(all="ignore")
+def _as_tf32(a: Array, b: Array, survey: Survey) -> tuple[Survey, Diagnosis] | None:
+    """The findings for operands that are rounded to TF32, if nothing is wrong then."""
+    dtype, c = survey.product.dtype, survey.c
+    failures = [int(survey.wrong.argmax())]  # These rule out most roundings quickly.
+    for left, right in itertools.product(TF32_ROUNDINGS, repeat=2):
+        product = Product.of(left(a.astype(dtype)), right(b.astype(dtype)), dtype)
+        if not all(product.accepts(c, _element(position, c.shape)) for position in failures):
+            continue
+        again = Survey(product, c)
+        if again.wrong.any():
+            failures.append(int(again.wrong.argmax()))
+        elif not diagnose(product, c).mistake:
+            return again, Diagnosis("TF32")
     return None
 
 
@@ -89,46 +100,40 @@ def _element(position: int, sizes: Shape) -> Part:
     return Part(*np.unravel_index([position], sizes))
 
 
-def _report(survey: Survey, shape: Shape, like: Resemblance | None, strict: bool) -> Verification:
-    size, dtype = survey.c.size, survey.product.dtype
+def _report(survey: Survey, shape: Shape, diagnosis: Diagnosis) -> Verification:
+    size = survey.c.size
     wrong, checked = (int(np.count_nonzero(x)) for x in (survey.wrong, survey.checked))
     fault = None
     if wrong:
         fault = f"{wrong:,} of {checked:,} {'elements' if checked == size else 'checked elements'}"
-    elif like and like.is_gross:
-        fault = "the worst-case bound is wide at this K, but no rounding makes errors this large"
-    elif like and strict and not like.is_full:
-        fault = f"its errors are larger than those of {dtype}"
-    remarks = [f"checked: {_coverage(survey, checked)}"]
-    if like and (like.name or not wrong):
-        remarks.append(f"precision: the errors resemble {like.name or 'no usual precision'}")
+    elif diagnosis.mistake:
+        fault = "rounding could explain each error alone, but not their pattern"
+    remarks = [f"checked: {_coverage(survey)}"]
+    if diagnosis.precision:
+        remarks.append(f"precision: the errors resemble {diagnosis.precision}")
     return Verification(
         size=size,
         checked=checked,
         wrong=wrong,
         mismatches=_mismatches(survey, shape),
-        pattern=find_pattern(survey) if wrong else None,
-        precision=like.name if like else None,
+        pattern=diagnosis.mistake or (find_pattern(survey) if wrong else None),
+        precision=diagnosis.precision,
         miss_chance=2.0**-PROBES if survey.is_probed else 0.0,
         _fault=fault,
         _remarks=tuple(remarks),
     )
 
 
-def _coverage(survey: Survey, checked: int) -> str:
-    size, dtype, modulus = survey.c.size, survey.product.dtype, survey.product.modulus
+def _coverage(survey: Survey) -> str:
+    dtype, modulus = survey.product.dtype, survey.product.modulus
+    if not is_integer(dtype):
+        return f"every element, against what rounding in {accumulator(dtype)} can do to its sum"
     exactly = f"exactly modulo {modulus}" if modulus else f"exactly in {dtype}"
-    if survey.is_probed:
-        return (
-            f"{exactly}, by {PROBES} random probes, which pass a wrong product with a "
-            f"chance of at most {2.0**-PROBES:.0e}"
-        )
-    how = exactly if is_integer(dtype) else f"by {dtype}'s worst-case rounding bound"
-    if checked == size:
-        return f"every element, {how}"
+    if not survey.is_probed:
+        return f"every element, {exactly}"
     return (
-        f"{checked:,} of {size:,} elements ({checked / size:.2%}), {how}: the first, the last, "
-        "some random and the most doubtful rows and columns of each matrix"
+        f"{exactly}, by {PROBES} random probes, which pass a wrong product with a "
+        f"chance of at most {2.0**-PROBES:.0e}"
     )
 
 

@@ -22,7 +22,7 @@ def find_pattern(survey: Survey) -> str | None:
     c = survey.c[matrix : matrix + 1]
     part = Part.sample(one.sizes, one.k, most=32)
     place, value = _last_lines(survey), _one_value(survey)
-    is_widespread = not value and not one.accepts(c, part).all()
+    is_widespread = not value and not one.accepts(c, part)
     if is_widespread and (mistake := _other_type(one, c, part) or _other_order(one, c, part)):
         return mistake
     return "; ".join(filter(None, (place, value))) or None
@@ -34,7 +34,7 @@ def _other_type(product: Product, c: Array, part: Part) -> str | None:
     if product.modulus or not is_integer(dtype):
         return None
     for other in dict.fromkeys([c.dtype, DEVICE_DTYPES["int32"]]):
-        if other.kind in "iuf" and replace(product, dtype=other).accepts(c, part).all():
+        if other.kind in "iuf" and replace(product, dtype=other).accepts(c, part):
             return f"it looks like the product in {other}, not {dtype}: set dtype to check that"
     return None
 
@@ -47,7 +47,7 @@ def _other_order(product: Product, c: Array, part: Part) -> str | None:
     choices = [readings(x) for x in (*product.operands(0), c[0])]
     for picks in sorted(itertools.product(range(3), repeat=3), key=np.count_nonzero)[1:]:
         x, y, z = (options[pick] for options, pick in zip(choices, picks, strict=True))
-        if Product.of(x, y, product.dtype, product.modulus).accepts(z[None], part).all():
+        if Product.of(x, y, product.dtype, product.modulus).accepts(z[None], part):
             names = " and ".join(name for name, pick in zip("ABC", picks, strict=True) if pick)
             swapped = ", or this is B @ A" if all(picks) and x.shape == y.shape else ""
             return f"row- and column-major are confused in {names}{swapped}"

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from matmill.dtypes import DType, accumulator, is_bfloat16, is_integer
+from matmill.dtypes import FLOAT32, HALVES, DType, accumulator, is_bfloat16, is_integer
 from matmill.verification.modular import modular_dots
 
 Array: TypeAlias = NDArray[Any]
 
 PROMISED_EPS = 16  # What matmill promises on normal data, as a share of |A| @ |B|.
+_SLICE = 2048
 
 
 def finfo(dtype: DType) -> Any:
@@ -33,24 +35,15 @@ class Part(NamedTuple):
     def sample(cls, sizes: tuple[int, int, int], k: int, seed: int = 0, most: int = 4096) -> Part:
         """As much as can be checked in some milliseconds, with at most `most` along an axis."""
         counts = [min(size, most) for size in sizes]
-        while max(counts) > 2 and _cost(counts, k, each=k + 32) > 1 << 22:
+        while max(counts) > 2 and _cost(counts, k) > 1 << 22:
             counts[counts.index(max(counts))] = math.ceil(max(counts) / 2)
         random = np.random.default_rng(seed)
         return cls(*(spread(*pair, random) for pair in zip(sizes, counts, strict=True)))
 
-    def pieces(self, k: int) -> list[Part]:
-        """Halves of halves, until each one's reference takes little memory."""
-        counts = [len(axis) for axis in self]
-        if max(counts) == 1 or _cost(counts, k, each=4) <= 1 << 22:
-            return [self]
-        name = "matrices" if counts[0] > 1 else "rows" if counts[1] > counts[2] else "columns"
-        halves = np.array_split(getattr(self, name), 2)
-        return [piece for half in halves for piece in self._replace(**{name: half}).pieces(k)]
 
-
-def _cost(counts: list[int], k: int, each: int) -> int:
-    """Of the elements, at `each`, or of fetching their operands, whichever is more."""
-    return max(math.prod(counts) * each, 2 * counts[0] * (counts[1] + counts[2]) * k)
+def _cost(counts: list[int], k: int) -> int:
+    """Of the elements, or of fetching their operands, whichever is more."""
+    return max(math.prod(counts) * (k + 32), 2 * counts[0] * (counts[1] + counts[2]) * k)
 
 
 def spread(size: int, count: int, random: np.random.Generator) -> Array:
@@ -60,11 +53,32 @@ def spread(size: int, count: int, random: np.random.Generator) -> Array:
     return np.unique([0, size - 1, *random.choice(size, count, replace=False)[2:]])
 
 
-def widened(values: Array, dtype: DType) -> Array:
-    """In the type of the reference for a product of floats."""
+def wider(dtype: DType) -> DType:
+    """A float type whose rounding is negligible beside that of `dtype`'s sums."""
     real = np.longdouble if finfo(dtype).bits == 64 else np.float64
-    is_complex = "c" in (dtype.kind, values.dtype.kind)
-    return values.astype(np.promote_types(real, np.complex64) if is_complex else real)
+    return np.promote_types(real, np.complex64 if dtype.kind == "c" else real)
+
+
+def ulp(sizes: Array, dtype: DType) -> Array:
+    """The gap between neighbouring values of `dtype`, at each of these sizes."""
+    limits = finfo(dtype)
+    exponents = np.frexp(np.maximum(sizes, float(limits.smallest_normal)))[1]
+    return np.asarray(np.ldexp(float(limits.eps) / 2, exponents))
+
+
+def slices_of_k(lines: Array, dtype: DType) -> Iterator[Array]:
+    """Rows or columns in `dtype`, some of K at a time, so that wide copies stay small."""
+    for start in range(0, max(lines.shape[-1], 1), _SLICE):
+        yield lines[..., start : start + _SLICE].astype(dtype, copy=False)
+
+
+def equals_exactly(found: Array, integers: Array) -> Array:
+    """NumPy's `==` would round the integers to floats first."""
+    if is_integer(found.dtype):
+        return np.asarray(found == integers)
+    found = found.astype(np.complex128 if found.dtype.kind == "c" else np.float64)
+    fits = found.real < (2.0**64 if integers.dtype.kind == "u" else 2.0**63)
+    return np.asarray(fits & (found == integers) & (found.real.astype(integers.dtype) == integers))
 
 
 def integer_dots(rows: Array, columns: Array, dtype: DType, modulus: int | None) -> Array:
@@ -76,55 +90,68 @@ def integer_dots(rows: Array, columns: Array, dtype: DType, modulus: int | None)
 
 
 class Reference:
-    """The products of `rows` with `columns`, both along their last axis, in `dtype`'s meaning."""
+    """The products of `rows` with `columns`, both along their last axis, in `dtype`'s meaning.
+
+    Floats are summed in `wide`, which is by default a wider type.
+    """
 
     @np.errstate(all="ignore")
     def __init__(
-        self, rows: Array, columns: Array, dtype: DType, modulus: int | None = None
+        self,
+        rows: Array,
+        columns: Array,
+        dtype: DType,
+        modulus: int | None = None,
+        wide: DType | None = None,
     ) -> None:
         self._dtype, self._k = dtype, rows.shape[-1]
-        if not modulus:
-            rows, columns = (x.astype(dtype, copy=False) for x in (rows, columns))
         self.true: Array
-        if dtype.kind == "b":  # A sum of ones may round, but never to zero.
-            self.true = rows.astype(np.float32) @ columns.astype(np.float32).mT > 0
-        elif is_integer(dtype):
+        if modulus:
             self.true = integer_dots(rows, columns, dtype, modulus)
+            return
+        pairs = zip(slices_of_k(rows, dtype), slices_of_k(columns, dtype), strict=True)
+        if dtype.kind == "b":  # A sum of ones may round, but never to zero.
+            self.true = np.asarray(sum(x.astype("f") @ y.astype("f").mT for x, y in pairs)) > 0
+        elif is_integer(dtype):
+            self.true = np.asarray(sum(integer_dots(x, y, dtype, None) for x, y in pairs))
         else:
-            rows, columns = widened(rows, dtype), widened(columns, dtype)
-            self.true = rows @ columns.mT
-            left, right = (np.where(np.isfinite(x), np.abs(x), 0) for x in (rows, columns))
-            self.scale = left @ right.mT  # |A| @ |B|
             self._limits = finfo(accumulator(dtype))
+            self.true, self.scale = np.zeros(()), np.zeros(())  # A @ B and |A| @ |B|
+            for pair in pairs:
+                x, y = (lines.astype(wide or wider(dtype), copy=False) for lines in pair)
+                self.true = self.true + x @ y.mT
+                self.scale = self.scale + _finite_sizes(x) @ _finite_sizes(y).mT
 
     @np.errstate(all="ignore")
-    def accepts(self, found: Array, allowed_eps: float | None = None) -> Array:
-        """Which elements are right. By default floats may have the worst order of summing."""
+    def accepts(self, found: Array, allowed_eps: float) -> Array:
+        """Which elements are right: integers exactly, and floats to a share of |A| @ |B|."""
         if is_integer(self._dtype):
-            true = self.true if is_integer(found.dtype) else self.true.astype(found.dtype)
-            return np.asarray(found == true)
-        if allowed_eps is None:
-            # Each term is rounded by half an eps, and so is the reference, in its own type.
-            roundings = self._k * (3 if self._dtype.kind == "c" else 1)
-            ours = float(np.finfo(self.true.dtype).eps / self._limits.eps)
-            allowed_eps = PROMISED_EPS + roundings * (1 + ours) / 2
-        summing = allowed_eps * float(self._limits.eps) * self.scale
-        allowed = summing + 2 * self._k * float(self._limits.smallest_subnormal)
-        stored = [finfo(t) for t in {self._dtype, found.dtype} if not is_integer(t)]
-        magnitude = np.where(np.isfinite(self.true), np.abs(self.true), 0)
-        for limits in stored:
-            last_place = float(limits.eps) * (magnitude + allowed)
-            allowed = allowed + np.maximum(last_place, float(limits.smallest_subnormal)) / 2
-        found = widened(found, self._dtype)
+            return equals_exactly(found, self.true)
+        allowed = allowed_eps * float(self._limits.eps) * self.scale
         finite = np.isfinite(found)
-        right = finite & np.isfinite(self.true) & (np.abs(found - self.true) <= allowed)
+        right = finite & np.isfinite(self.true) & (self.excess(found) <= allowed)
         if not finite.all():
-            largest = min(float(limits.max) for limits in stored)
-            right |= ~finite & self._explains_non_finite(found, allowed, largest)
+            right |= ~finite & self._explains_non_finite(found, allowed)
         return np.asarray(right)
 
-    def _explains_non_finite(self, found: Array, allowed: Array, largest: float) -> Array:
+    def excess(self, found: Array) -> Array:
+        """Each |error|, less what underflow and the roundings of the finished sum explain."""
+        error, size = np.abs(found - self.true), np.abs(found.astype(self.true.dtype))
+        underflow = 2 * self._k * float(self._limits.smallest_subnormal)
+        for stored in self._stored_types(found):
+            # A conversion may round twice, by way of float32.
+            rounding = ulp(size, stored) * (0.71 if stored.kind == "c" else 0.5001)
+            if stored in HALVES and found.dtype == FLOAT32:  # It may never have been a half.
+                rounding *= found.astype(stored) == found
+            error = error - rounding
+        return np.asarray(error - underflow)
+
+    def _stored_types(self, found: Array) -> list[DType]:
+        return [dtype for dtype in {self._dtype, found.dtype} if not is_integer(dtype)]
+
+    def _explains_non_finite(self, found: Array, allowed: Array) -> Array:
         true = self.true
+        largest = min(float(finfo(stored).max) for stored in self._stored_types(found))
         sum_overflows = self.scale + allowed > float(self._limits.max)
         if true.dtype.kind == "c":  # Which part is Inf and which NaN depends on the formula.
             return np.asarray(sum_overflows | ~(np.abs(true) + allowed <= largest))
@@ -134,17 +161,22 @@ class Reference:
     @np.errstate(all="ignore")
     def errors(self, found: Array) -> Array:
         """Of floats: each |error| / (|A| @ |B|), in eps of the accumulator."""
-        error = np.abs(widened(found, self._dtype) - self.true)
+        error = np.abs(found - self.true)
         return np.asarray(error / np.where(self.scale > 0, self.scale, 1) / float(self._limits.eps))
 
-    def fault(self, found: Array, part: Part, allowed_eps: float | None = None) -> str | None:
+    def fault(self, found: Array, part: Part, right: Array) -> str | None:
         """What is wrong with a sample, in one line, if anything is."""
-        wrong = ~self.accepts(found, allowed_eps)
-        if not wrong.any():
+        if right.all():
             return None
-        first = tuple(np.argwhere(wrong)[0])
+        first = tuple(np.argwhere(~right)[0])
         matrix, row, column = (int(axis[i]) for axis, i in zip(part, first, strict=True))
         return (
-            f"{np.count_nonzero(wrong)} of {wrong.size} sampled elements are wrong; matrix "
+            f"{np.count_nonzero(~right)} of {right.size} sampled elements are wrong; matrix "
             f"{matrix}, row {row}, column {column} is {found[first]}, not {self.true[first]}"
         )
+
+
+def _finite_sizes(values: Array) -> Array:
+    sizes = np.abs(values)
+    sizes[~np.isfinite(sizes)] = 0
+    return sizes

@@ -10,7 +10,7 @@ from matmill.bench.compare.arenas import Arena
 from matmill.bench.compare.cases import Case
 from matmill.verification import verify
 from matmill.verification.product import Product
-from matmill.verification.reference import Array, Part, spread
+from matmill.verification.reference import Array, Part, Reference, spread
 
 _SAMPLED = (6, 6, 64)  # Matrices, rows and columns. Each row is a transfer of its own.
 _SCHEME_EPS = 128  # Covers two levels of Strassen's scheme, and Winograd's inner products.
@@ -33,7 +33,7 @@ class WholeJudge:
             self._right = self.result
             return None
         lines = str(report).removeprefix("wrong: ").splitlines()
-        return "; ".join(filter(None, (lines[0], lines[1].strip(), report.pattern)))
+        return "; ".join(filter(None, (rows, columns.strip(), report.pattern)))
 
 
 class SampleJudge:
@@ -42,14 +42,18 @@ class SampleJudge:
         random = np.random.default_rng(0)
         counts = zip(self._product.sizes, _SAMPLED, strict=True)
         self._part = Part(*(spread(size, count, random) for size, count in counts))
-        self._reference = self._product.reference(self._part)
+        self._lines = self._product.lines(self._part)
 
     def fault(self, out: Any) -> str | None:
         (_, m, n), (matrices, rows, columns) = self._product.sizes, self._part
         found = np.empty((len(matrices), len(rows), n), self._product.dtype)
         for i, j in np.ndindex(found.shape[:2]):
             self._arena.read(out, int(matrices[i] * m + rows[j]) * n, found[i, j])
-        return self._reference.fault(found[..., columns], self._part)
+        found = found[..., columns]
+        right = self._product.judge(*self._lines, found)
+        if right.all():
+            return None
+        return self._product.reference(self._part).fault(found, self._part, right)
 
 
 def is_within_a_schemes_bound(case: Case, arena: Arena, out: Any) -> bool:
@@ -57,10 +61,10 @@ def is_within_a_schemes_bound(case: Case, arena: Arena, out: Any) -> bool:
     product = Product.of(case.a, case.b, case.dtype)
     c = np.empty(product.sizes, case.dtype)
     arena.read(out, 0, c)
-    for part in Part(*map(np.arange, c.shape)).pieces(product.k):
-        reference = product.reference(part)
-        a, b = (abs(x.astype(complex)).max(axis=(1, 2), keepdims=True) for x in product.lines(part))
+    for place, rows, columns in product.tiles():
+        reference = Reference(rows, columns, case.dtype)
+        a, b = (abs(x.astype(complex)).max(axis=(1, 2), keepdims=True) for x in (rows, columns))
         reference.scale = (a + b) ** 2
-        if not reference.accepts(c[np.ix_(*part)], _SCHEME_EPS).all():
+        if not reference.accepts(c[place], _SCHEME_EPS).all():
             return False
     return True
