@@ -338,3 +338,14 @@ def test_the_command_passes_what_multiply_wrote_with_the_same_flags(name, tmp_pa
     assert cli.run(["multiply", name, name, "-o", "c.npy", *flags]) == 0
     assert np.load("c.npy")[0, 0] == (10**6 - 6) % 251
     assert cli.run(["verify", name, name, "c.npy", *flags]) == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [("9007199515875289.0", 0), ("9.007199515875288e15", 1), ("9007199515875289.5", 1)],
+)
+def test_the_command_reads_an_integer_that_is_written_as_a_float(text, status, tmp_path):
+    a, c = tmp_path / "a.csv", tmp_path / "c.csv"
+    a.write_text("94906267\n")
+    c.write_text(text)
+    assert cli.run(["verify", str(a), str(a), str(c)]) == status

@@ -3,6 +3,7 @@
 import itertools
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import BFLOAT16
@@ -85,8 +86,13 @@ def mixed(rng, shape, is_a):
     return values
 
 
+def waves(rng, shape, is_a):
+    """Nearly orthogonal, so that only the diagonal's sums grow."""
+    return np.cos(np.arange(shape[0])[:, None] * np.arange(shape[1]) * 2 * np.pi / 7)
+
+
 DATA = [normal, positive, constant, nearly_constant, few_values, whole_numbers, cancelling]
-DATA += [mirrored, ascending, alternating, sparse, wide, stagnating, mixed]
+DATA += [mirrored, ascending, alternating, sparse, wide, stagnating, mixed, waves]
 
 
 def operands(rng, data, m, k, n, dtype):
@@ -223,6 +229,35 @@ def test_right_products_pass(data, dtype):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.parametrize("data", [normal, waves, whole_numbers, sparse])
+@pytest.mark.parametrize(("block", "extra_bits"), [(4, 0), (8, 1), (16, 2), (32, 20)])
+def test_a_diagonal_may_drift_where_nothing_else_does(data, block, extra_bits):
+    a, _ = operands(np.random.default_rng(0), data, 7, 5024, 1, "float32")
+    c = truncated_sum(terms_of(a.astype(float), a.T), block, extra_bits)
+    assert verify(a, a.T, c)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("data", [normal, positive, constant])
+@np.errstate(all="ignore")
+def test_products_at_the_ends_of_the_range(data, dtype):
+    rng, limits = np.random.default_rng(0), ml_dtypes.finfo(dtype)
+    for exponent in (limits.minexp - 6, limits.maxexp - 14, limits.maxexp - 3):
+        a, b = operands(rng, data, 5, 200, 4, dtype)
+        a, b = ((x * 2.0 ** (exponent // 2)).astype(dtype) for x in (a, b))
+        for method in (blas, sequential, lanes):
+            assert verify(a, b, multiply(rng, method, a, b).astype(dtype))
+        if exponent < limits.maxexp - 3:
+            assert not verify(a, b, (multiply(rng, blas, a, b) * 1.5).astype(dtype))
+
+
+def test_a_sum_in_sequence_may_stop_growing():
+    a = np.float32([4096] + [0.9] * 50_000)
+    assert (a * a).cumsum()[-1] == 2**24
+    verdicts = [bool(verify(a, a, np.float32(c))) for c in (2**24, a @ a, 0.98 * 2**24)]
+    assert verdicts == [True, True, False]
+
+
 # Mistakes. Each returns the operands that are multiplied in place of the right ones.
 
 
@@ -249,17 +284,28 @@ MISTAKES = {
 def test_wrong_products_fail(mistake, dtype):
     rng, passed = np.random.default_rng([len(mistake), TYPES.index(dtype)]), []
     kinds = [normal, positive, cancelling, ascending]
-    for data, longest in itertools.product(kinds, ([30, 300] * 6 + [3000, 20_000]) * DEPTH):
+    for data, longest in itertools.product(kinds, [30, 100, 300] * 5 * DEPTH):
         m, n, k = *rng.integers(8, 13, 2), rng.integers(longest // 2, longest)
-        method = rng.choice([blas, pairwise, split_k, sequential] if k < 3000 else [blas])
+        method = rng.choice([blas, pairwise, split_k, sequential])
         a, b = operands(rng, data, m, k, n, dtype)
         if verify(a, b, multiply(rng, method, *MISTAKES[mistake](rng, a, b))):
             passed.append(f"{data.__name__} {method.__name__} {m}x{k}x{n}")
     assert not passed
 
 
+@pytest.mark.parametrize("data", [normal, positive, cancelling])
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_mistakes_that_are_as_small_as_a_long_sums_rounding_fail(mistake, data):
+    rng = np.random.default_rng(0)
+    for k in (3000, 30_000):
+        a, b = operands(rng, data, 8, k, 8, "float32")
+        c = blas(rng, *MISTAKES[mistake](rng, a, b))
+        assert not verify(a, b, c)
+        assert bool(verify(a, b, c, strict=False)) == mistake.startswith("TF32")
+
+
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("data", [normal, positive, cancelling, whole_numbers, sparse, wide])
+@pytest.mark.parametrize("data", [normal, positive, cancelling, ascending, sparse])
 def test_one_element_that_is_a_little_off_is_found(data, dtype):
     rng = np.random.default_rng([DATA.index(data), TYPES.index(dtype)])
     for longest in ([30, 300] * 4 + [3000, 20_000]) * DEPTH:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import matmill
+from matmill import files
 from matmill.cli.inputs import (
     Decimal,
     SkipColumns,
@@ -51,6 +53,9 @@ def verify(
     # An integer that does not fit the type is a wrong element, not a bad file.
     claimed = load(c, None if modulus or is_integer(result) else result, readings[2])
     z = claimed.array
+    if is_integer(result) and claimed.is_text and z.dtype.kind == "f" and str(c) != PIPE:
+        with suppress(ValueError):  # Read as a float, 9007199254740993.0 would be rounded.
+            z = files.load(c, result, *readings[2]).array
     if claimed.is_text and len(shape) < 2 and 1 in z.shape:  # Text is always 2-D.
         z = z.reshape(-1 if shape or z.size > 1 else ())
     report = matmill.verify(x, y, z, dtype=requested, modulus=modulus, strict=strict)

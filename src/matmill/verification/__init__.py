@@ -72,7 +72,7 @@ def verify(
     survey = Survey(product, c.reshape(product.sizes))
     if is_integer(dtype) or not (c.size and product.k):
         return _report(survey, shape, Diagnosis())
-    diagnosis = diagnose(product, survey.c)
+    diagnosis = diagnose(survey)
     may_be_tf32 = not strict and dtype.name in ("float32", "complex64")
     if may_be_tf32 and (survey.wrong.any() or diagnosis.mistake):
         survey, diagnosis = _as_tf32(a, b, survey) or (survey, diagnosis)
@@ -91,7 +91,7 @@ def _as_tf32(a: Array, b: Array, survey: Survey) -> tuple[Survey, Diagnosis] | N
         again = Survey(product, c)
         if again.wrong.any():
             failures.append(int(again.wrong.argmax()))
-        elif not diagnose(product, c).mistake:
+        elif not diagnose(again).mistake:
             return again, Diagnosis("TF32")
     return None
 

@@ -16,9 +16,12 @@ import numpy as np
 from matmill.dtypes import FLOAT32, HALVES, accumulator
 from matmill.verification.product import Product
 from matmill.verification.reference import Array, Part, finfo, ulp
+from matmill.verification.survey import Survey
 
 _SAMPLE_SIDE = 16
+_SAMPLE_WORK = 1 << 24
 _CHANCE = 1e-7  # That the errors of a right product fit some mistake.
+_CLOSE_FIT = 10
 _LONGEST_TAIL = 256
 _ALIKE = 4  # Orders of summing differ in their errors by about this factor.
 
@@ -62,11 +65,14 @@ class _Suspect(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def diagnose(product: Product, c: Array) -> Diagnosis:
+def diagnose(survey: Survey) -> Diagnosis:
     """Of a product of floats."""
-    sample = _Sample(product, c)
-    is_right = product.accepts(c, sample.part)
+    product = survey.product
     own = Diagnosis(finfo(accumulator(product.dtype)).dtype.name)
+    if product.k > _SAMPLE_WORK // 8:  # Too few elements could be sampled to tell anything.
+        return Diagnosis() if survey.wrong.any() else own
+    sample = _Sample(product, survey.c)
+    is_right = not survey.wrong[np.ix_(*sample.part)].any()
     if is_right and sample.is_nearly_exact:
         return own
     suspects = itertools.chain(sample.roundings(), sample.miscounts())
@@ -80,8 +86,7 @@ class _Sample:
     """Some elements' errors, each as a share of its |A| @ |B|."""
 
     def __init__(self, product: Product, c: Array) -> None:
-        count, m, n = product.sizes
-        self.part = Part.sample((count, m, n), product.k, most=_SAMPLE_SIDE)
+        self.part = Part.sample(product.sizes, product.k, most=_SAMPLE_SIDE, work=_SAMPLE_WORK)
         self._dtype, self._found = product.dtype, c[np.ix_(*self.part)]
         wide = np.result_type(accumulator(self._dtype), float)
         self._rows, self._columns = (
@@ -144,10 +149,13 @@ class _Sample:
         is_plausible = _norm(self._left_by(suspect)) < 2 * _norm(self._errors)
         if not (is_plausible and misfit < size and size > _norm(self._errors) * 1e-6):
             return False
+        # In ordered data, one term says much about the partial sums, and so about their drift.
+        if not suspect.precision and misfit > size / _CLOSE_FIT:
+            return False
         # Errors that repeat, or are dwarfed by others, are no further evidence.
         shares = np.abs(errors) / size
         distinct = np.unique(np.rint(16 * shares * shares.size**0.5)).size
-        evidence = min(distinct, 1 / np.sum(shares**4)) - 1
+        evidence = min(distinct, 2 / np.sum(shares**4)) - 1
         tried = 32 if suspect.precision else 3 * self._rows.shape[-1]
         chance = tried * (misfit / size) ** evidence
         return bool(chance < _CHANCE) and not self._could_be_rounding(suspect)
@@ -183,7 +191,11 @@ class _Sample:
         return bool(4 * abs(np.vdot(changes, np.rint(counts) - counts)) > _norm(changes) ** 2)
 
     def _left_by(self, suspect: _Suspect) -> Array:
-        return self._errors - self._weighted(suspect.rows @ suspect.columns.mT - self._true)
+        # By differences, or this would have rounding errors like those of the product itself.
+        change = (suspect.rows - self._rows) @ suspect.columns.mT
+        if suspect.columns is not self._columns:
+            change += self._rows @ (suspect.columns - self._columns).mT
+        return self._errors - self._weighted(change)
 
     def _weighted(self, values: Array) -> Array:
         return np.where(self._weights > 0, values * self._weights, 0)

@@ -32,10 +32,17 @@ class Part(NamedTuple):
     columns: Array
 
     @classmethod
-    def sample(cls, sizes: tuple[int, int, int], k: int, seed: int = 0, most: int = 4096) -> Part:
-        """As much as can be checked in some milliseconds, with at most `most` along an axis."""
+    def sample(
+        cls,
+        sizes: tuple[int, int, int],
+        k: int,
+        seed: int = 0,
+        most: int = 4096,
+        work: int = 1 << 22,
+    ) -> Part:
+        """What about `work` multiplications can check, with at most `most` along an axis."""
         counts = [min(size, most) for size in sizes]
-        while max(counts) > 2 and _cost(counts, k) > 1 << 22:
+        while max(counts) > 2 and _cost(counts, k) > work:
             counts[counts.index(max(counts))] = math.ceil(max(counts) / 2)
         random = np.random.default_rng(seed)
         return cls(*(spread(*pair, random) for pair in zip(sizes, counts, strict=True)))

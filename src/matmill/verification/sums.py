@@ -31,14 +31,15 @@ class Sums:
         terms = x * y * np.ldexp(np.ones((), wide).real, -self._exponents)
         self._terms = terms.astype(complex if dtype.kind == "c" else float, copy=False)
 
-    def drift(self) -> Array:
-        """The most that truncating additions lose, in order of k."""
-        sizes = _forward(self._terms)
-        drift = _drift(self._terms, sizes, ulp(sizes, self._dtype))
-        return np.asarray(np.ldexp(drift, self._exponents[:, 0]))
+    def drifts(self) -> Array:
+        """What cutting each sum, and what cutting each term, would lose at most, in order of k."""
+        sums = self._terms.cumsum(-1)
+        losses = _possible_losses(self._terms, ulp(np.abs(sums), self._dtype))
+        drifts = np.abs([np.vecdot(losses, np.sign(cut)) for cut in (sums, self._terms)])
+        return np.asarray(np.ldexp(drifts, self._exponents[:, 0]))
 
-    def explain(self, found: Array, share_of_drift: float) -> Array:
-        """Whether some order of summing could give each of these results."""
+    def explain(self, found: Array, shares: Array) -> Array:
+        """Whether some order of summing could give each result, with these shares of `drifts`."""
         excess = self._reference.excess(found[:, None, None])[:, 0]
         # The terms have errors of their own, more so if they are made from pieces.
         own = PROMISED_EPS * finfo(self._dtype).eps * np.linalg.norm(self._terms, axis=-1)
@@ -47,20 +48,19 @@ class Sums:
         for partial_sums in (_forward, _backward, _interleaved):
             left = np.flatnonzero(~right)
             if left.size:
-                terms = self._terms[left]
-                right[left] = self._covers(terms, partial_sums(terms), excess[left], share_of_drift)
+                terms, theirs = self._terms[left], shares[:, left]
+                right[left] = self._covers(terms, partial_sums(terms), excess[left], theirs)
         return np.asarray(right)
 
-    def _covers(self, terms: Array, sizes: Array, excess: Array, share_of_drift: float) -> Array:
+    def _covers(self, terms: Array, sizes: Array, excess: Array, shares: Array) -> Array:
         """Whether additions with results of these sizes can err by `excess`."""
         ulps = ulp(sizes, self._dtype) * (terms != 0)
         excess = excess - _WALK * np.linalg.norm(ulps, axis=-1)
         covered = excess <= 0
         # Neither of the errors that pile up passes an ulp an addition, in each complex part.
         left = np.flatnonzero(~covered & (excess <= 2 * ulps.sum(-1)))
-        covered[left] = excess[left] <= share_of_drift * _drift(
-            terms[left], sizes[left], ulps[left]
-        )
+        drift = _drift(terms[left], sizes[left], ulps[left], shares[:, left])
+        covered[left] = excess[left] <= drift
         left = left[~covered[left]]
         covered[left] = excess[left] <= _bias(terms[left], ulps[left])
         return np.asarray(covered)
@@ -121,16 +121,22 @@ def _bias(terms: Array, ulps: Array) -> Array:
     return np.asarray(np.minimum(worst, len(parts) ** 0.5 * ulps.sum(-1) / 2))
 
 
-def _drift(terms: Array, sizes: Array, ulps: Array) -> Array:
+def _drift(terms: Array, sizes: Array, ulps: Array, shares: Array) -> Array:
     """Tensor cores cut each term to the sum's last place, and then the sum of four or more.
 
-    The terms' losses cancel as far as their signs do. The sums' losses do not.
+    The sums' losses pile up on any data, and the terms' as far as their signs do not cancel.
     """
-    parts, counts = _parts(terms), terms / ulps
-    most = len(parts) ** 0.5 * np.vecdot(ulps, counts != np.rint(counts))
+    parts = _parts(terms)
     imbalance = np.abs(np.sign(parts).sum(-1)).sum(0) / np.count_nonzero(terms, axis=-1)
-    one_sidedness = imbalance + 2 * sizes.max(-1) / np.abs(terms).sum(-1)
-    return np.asarray(most * np.minimum(0.5 + one_sidedness, 1))
+    one_sidedness = np.minimum(imbalance + 2 * sizes.max(-1) / np.abs(terms).sum(-1), 1)
+    share = np.minimum(shares[0] / 2 + shares[1] * one_sidedness, 1)
+    return np.asarray(share * len(parts) ** 0.5 * _possible_losses(terms, ulps).sum(-1))
+
+
+def _possible_losses(terms: Array, ulps: Array) -> Array:
+    """An ulp for each term that has bits below it."""
+    counts = terms / ulps
+    return np.asarray(ulps * (counts != np.rint(counts)))
 
 
 def _parts(terms: Array) -> Array:

@@ -14,9 +14,7 @@ from matmill.verification.sums import Sums
 _LEAST_EPS = 4  # For each term's own error, and the wandering of a sum whose signs are random.
 _TERMS_AT_ONCE = 1 << 17
 _WITNESSES = 16
-# On one machine, a sum of one sign drifts by up to this many times the share of its limit that a
-# sum of random signs does.
-_DRIFT_SPREAD = 64
+_DRIFT_SPREAD = 32  # Elements differ in how they drift, by their data and by how K is split.
 
 
 @np.errstate(all="ignore")
@@ -36,9 +34,8 @@ def rounding_explains(rows: Array, columns: Array, found: Array, dtype: DType) -
     usual = _LEAST_EPS * eps * reference.scale + math.sqrt(k) * eps * np.abs(reference.true)
     doubts = np.where(right & (excess > usual), excess / usual, 0)
     if doubts.any():
-        errors = np.abs(found - reference.true)
-        share = _share_of_drift(rows, columns, errors, dtype)
-        right &= _settle(rows, columns, found, doubts, dtype, share)
+        witnesses = _Witnesses(rows, columns, np.abs(found - reference.true), dtype)
+        right &= _settle(rows, columns, found, doubts, dtype, witnesses)
     return right
 
 
@@ -78,21 +75,28 @@ def _units(lines: Array, dtype: DType, bits: int) -> tuple[Array, Array]:
     return finest * (used & -used) * is_whole, tops
 
 
-def _share_of_drift(rows: Array, columns: Array, errors: Array, dtype: DType) -> float:
-    """How much of truncation's drift an element may have, to judge by some of its neighbours.
+class _Witnesses:
+    """Some elements at random, which show whether the machine truncates.
 
-    A machine that truncates does so throughout, so it is no excuse for a lone error.
+    One that truncates does so throughout, so drift is no excuse for a lone error.
     """
-    if errors.size < _WITNESSES / 2:
-        return 1.0
-    chosen = np.random.default_rng(0).choice(errors.size, min(errors.size, _WITNESSES), False)
-    drifts = [sums.drift() for _, sums in _sums(rows, columns, chosen, dtype)]
-    shares = np.nan_to_num(errors.flat[chosen] / np.concatenate(drifts), nan=1)
-    return float(min(_DRIFT_SPREAD * np.sort(shares)[-3], 1))
+
+    def __init__(self, rows: Array, columns: Array, errors: Array, dtype: DType) -> None:
+        chosen = np.random.default_rng(0).choice(errors.size, min(errors.size, _WITNESSES), False)
+        drifts = [sums.drifts() for _, sums in _sums(rows, columns, chosen, dtype)]
+        self._drifts = np.concatenate(drifts, -1)[:, None]
+        self._shares = np.nan_to_num(errors.flat[chosen] / self._drifts, nan=1)
+
+    def shares_of(self, drifts: Array) -> Array:
+        """How much of these drifts is believable, by the witnesses that could drift as far."""
+        is_peer = self._drifts * _DRIFT_SPREAD >= drifts[..., None]
+        # The two largest may be wrong themselves.
+        shown = np.sort(self._shares * is_peer)[..., -3:][..., 0]
+        return np.where(is_peer.sum(-1) < _WITNESSES / 2, 1, np.minimum(_DRIFT_SPREAD * shown, 1))
 
 
 def _settle(
-    rows: Array, columns: Array, found: Array, doubts: Array, dtype: DType, share: float
+    rows: Array, columns: Array, found: Array, doubts: Array, dtype: DType, witnesses: _Witnesses
 ) -> Array:
     """Examines the most doubtful element of each row and of each column.
 
@@ -105,7 +109,7 @@ def _settle(
     is_examined &= doubts > 0
     right = doubts == 0
     for chosen, sums in _sums(rows, columns, np.flatnonzero(is_examined), dtype):
-        right.flat[chosen] = sums.explain(found.flat[chosen], share)
+        right.flat[chosen] = sums.explain(found.flat[chosen], witnesses.shares_of(sums.drifts()))
     in_column, in_row = (np.take_along_axis(right, where, axis) for where, axis in worst)
     return np.asarray(right | ~is_examined & (in_column | in_row))
 
