@@ -149,6 +149,11 @@ def test_a_long_sum_without_its_last_term():
         assert (bool(report), report.pattern) == (False, "the term k = 16383 is left out")
 
 
+def test_a_sum_of_ones_that_is_one_short():
+    a = np.ones((4, 4100), np.float32)
+    assert [verify(a, a.T, np.full((4, 4), c, a.dtype)).wrong for c in (4099, 4100)] == [16, 0]
+
+
 def test_one_element_of_a_long_sum_set_to_zero():
     a, b = random_operands(64, 65536, 64, "float32")
     c = a @ b

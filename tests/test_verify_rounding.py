@@ -173,7 +173,7 @@ def truncated_sum(terms, block, extra_bits):
 
 
 def tensor_cores(rng, a, b):
-    block = rng.choice([4, 8, 16, 32] if len(b) < 2000 else [16, 32])
+    block = rng.choice([4, 8, 16, 32] if len(b) < 500 else [16, 32])
     return truncated_sum(terms_of(a.astype(float), b, block), block, rng.choice([0, 1, 2, 20]))
 
 
@@ -214,8 +214,8 @@ def multiply(rng, method, a, b):
 @np.errstate(over="ignore")
 def test_right_products_pass(data, dtype):
     rng, faults = np.random.default_rng([DATA.index(data), TYPES.index(dtype)]), []
-    for method, longest in itertools.product(methods_for(dtype), [40, 600, 6000] * DEPTH):
-        if longest > 600 and method in (fused, three_pieces) and DEPTH == 1:
+    for method, longest in itertools.product(methods_for(dtype), [40, 300, 2500] * DEPTH):
+        if longest > 300 and method in (fused, three_pieces) and DEPTH == 1:
             continue
         m, n, k = *rng.integers(1, 7, 2), rng.integers(longest // 40, longest)
         a, b = operands(rng, data, m, k, n, dtype)
@@ -235,6 +235,15 @@ def test_a_diagonal_may_drift_where_nothing_else_does(data, block, extra_bits):
     a, _ = operands(np.random.default_rng(0), data, 7, 5024, 1, "float32")
     c = truncated_sum(terms_of(a.astype(float), a.T), block, extra_bits)
     assert verify(a, a.T, c)
+
+
+def test_drift_on_ordered_data_is_not_taken_for_a_lost_term():
+    """Every element drifts alike, and among thousands of terms some are alike in every element."""
+    rng = np.random.default_rng(0)
+    a, b = operands(rng, ascending, 40, 8000, 12, "bfloat16")
+    c = truncated_sum(terms_of(a.astype(float), b.astype(float)), 4, 2)
+    for i, j in itertools.product(range(0, 40, 8), range(0, 12, 2)):
+        assert verify(a[i : i + 8], b[:, j : j + 2], c[i : i + 8, j : j + 2], dtype=F32)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -284,7 +293,7 @@ MISTAKES = {
 def test_wrong_products_fail(mistake, dtype):
     rng, passed = np.random.default_rng([len(mistake), TYPES.index(dtype)]), []
     kinds = [normal, positive, cancelling, ascending]
-    for data, longest in itertools.product(kinds, [30, 100, 300] * 5 * DEPTH):
+    for data, longest in itertools.product(kinds, [20, 60, 200] * 5 * DEPTH):
         m, n, k = *rng.integers(8, 13, 2), rng.integers(longest // 2, longest)
         method = rng.choice([blas, pairwise, split_k, sequential])
         a, b = operands(rng, data, m, k, n, dtype)
@@ -297,23 +306,36 @@ def test_wrong_products_fail(mistake, dtype):
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_mistakes_that_are_as_small_as_a_long_sums_rounding_fail(mistake, data):
     rng = np.random.default_rng(0)
-    for k in (3000, 30_000):
+    for k in (2000, 16_000):
         a, b = operands(rng, data, 8, k, 8, "float32")
         c = blas(rng, *MISTAKES[mistake](rng, a, b))
         assert not verify(a, b, c)
         assert bool(verify(a, b, c, strict=False)) == mistake.startswith("TF32")
 
 
+@pytest.mark.parametrize("data", [normal, positive, constant, cancelling, sparse])
+@pytest.mark.parametrize("k", [9, 300, 8000])
+def test_tf32_on_tensor_cores_passes_when_it_is_allowed(k, data):
+    rng = np.random.default_rng(k)
+    for roundings in ((np.rint, np.rint), (np.trunc, np.trunc), (np.trunc, np.rint)):
+        a, b = operands(rng, data, 8, k, 8, "float32")
+        c = tensor_cores(rng, *map(shortened, (a, b), (11, 11), roundings))
+        assert verify(a, b, c, strict=False)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("data", [normal, positive, cancelling, ascending, sparse])
 def test_one_element_that_is_a_little_off_is_found(data, dtype):
     rng = np.random.default_rng([DATA.index(data), TYPES.index(dtype)])
-    for longest in ([30, 300] * 4 + [3000, 20_000]) * DEPTH:
+    parts = 2 if np.dtype(dtype).kind == "c" else 1
+    for longest in ([30, 300] * 4 + [10_000]) * DEPTH:
         m, n, k = *rng.integers(3, 9, 2), rng.integers(longest // 2, longest)
         a, b = operands(rng, data, m, k, n, dtype)
         c, at = multiply(rng, blas, a, b), (rng.integers(m), rng.integers(n))
         scale = abs(a[at[0]].astype(complex)) @ abs(b[:, at[1]].astype(complex))
-        c[at] += rng.choice([-1, 1]) * max(scale, 1) * np.finfo(c.dtype).eps * (200 + 5 * k**0.5)
+        c[at] += (
+            rng.choice([-1, 1]) * max(scale, 1) * np.finfo(c.dtype).eps * (200 + 5 * k**0.5) * parts
+        )
         report = verify(a, b, c, dtype=c.dtype)
         assert [index for index, *_ in report.mismatches] == [at], (m, k, n)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -19,7 +18,7 @@ from matmill.dtypes import (
 )
 from matmill.problem import Shape, result_shape
 from matmill.verification.host import to_host
-from matmill.verification.mistakes import TF32_ROUNDINGS, Diagnosis, diagnose
+from matmill.verification.mistakes import Diagnosis, diagnose, likeliest_tf32
 from matmill.verification.patterns import find_pattern
 from matmill.verification.product import Product
 from matmill.verification.reference import Array, Part
@@ -73,26 +72,25 @@ def verify(
     if is_integer(dtype) or not (c.size and product.k):
         return _report(survey, shape, Diagnosis())
     diagnosis = diagnose(survey)
-    may_be_tf32 = not strict and dtype.name in ("float32", "complex64")
-    if may_be_tf32 and (survey.wrong.any() or diagnosis.mistake):
+    may_be_tf32 = diagnosis.precision == "TF32" if diagnosis.mistake else survey.wrong.any()
+    if may_be_tf32 and not strict and dtype.name in ("float32", "complex64"):
         survey, diagnosis = _as_tf32(a, b, survey) or (survey, diagnosis)
     return _report(survey, shape, diagnosis)
 
 
 @np.errstate(all="ignore")
 def _as_tf32(a: Array, b: Array, survey: Survey) -> tuple[Survey, Diagnosis] | None:
-    """The findings for operands that are rounded to TF32, if nothing is wrong then."""
+    """The findings for operands that are rounded to TF32, if no element is wrong then."""
     dtype, c = survey.product.dtype, survey.c
     failures = [int(survey.wrong.argmax())]  # These rule out most roundings quickly.
-    for left, right in itertools.product(TF32_ROUNDINGS, repeat=2):
+    for left, right in likeliest_tf32(survey):
         product = Product.of(left(a.astype(dtype)), right(b.astype(dtype)), dtype)
         if not all(product.accepts(c, _element(position, c.shape)) for position in failures):
             continue
         again = Survey(product, c)
-        if again.wrong.any():
-            failures.append(int(again.wrong.argmax()))
-        elif not diagnose(again).mistake:
-            return again, Diagnosis("TF32")
+        if not again.wrong.any():
+            return again, Diagnosis("TF32", diagnose(again).mistake)
+        failures.append(int(again.wrong.argmax()))
     return None
 
 

@@ -22,6 +22,7 @@ _SAMPLE_SIDE = 16
 _SAMPLE_WORK = 1 << 24
 _CHANCE = 1e-7  # That the errors of a right product fit some mistake.
 _CLOSE_FIT = 10
+_NOISE = 1e-6  # Errors that differ by less than this share are all alike.
 _LONGEST_TAIL = 256
 _ALIKE = 4  # Orders of summing differ in their errors by about this factor.
 
@@ -40,12 +41,12 @@ def _shortened(values: Array, bits: int, ties: str | None) -> Array:
 
 Rounding = Callable[[Array], Array]
 
-#: The ways in which hardware and libraries bring float32 to TF32.
-TF32_ROUNDINGS: list[Rounding] = [
+# The ways in which hardware and libraries bring float32 to TF32.
+_TF32_ROUNDINGS: list[Rounding] = [
     partial(_shortened, bits=10, ties=ties) for ties in ("away", "even", None)
 ]
 _ROUNDINGS: dict[str, list[Rounding]] = {
-    "TF32": TF32_ROUNDINGS,
+    "TF32": _TF32_ROUNDINGS,
     "bfloat16": [partial(_shortened, bits=7, ties=ties) for ties in ("even", None)],
 }
 
@@ -82,6 +83,12 @@ def diagnose(survey: Survey) -> Diagnosis:
     return own if is_right else Diagnosis(sample.resemblance())
 
 
+@np.errstate(all="ignore")
+def likeliest_tf32(survey: Survey) -> list[tuple[Rounding, Rounding]]:
+    """The roundings of A and of B that fit best. A sample may not tell them apart."""
+    return _Sample(survey.product, survey.c).best_of(_TF32_ROUNDINGS)
+
+
 class _Sample:
     """Some elements' errors, each as a share of its |A| @ |B|."""
 
@@ -99,8 +106,13 @@ class _Sample:
         weights = (1 / reference.scale).astype(float)
         self._weights = np.where(np.isfinite(errors * weights), weights, 0)
         self._errors = self._weighted(errors if wide.kind == "c" else errors.real)
-        # A drift is about the same share of every element, and so is many a mistake's mean.
-        self._drift = _unit(self._weighted(self._true))
+        # Drift is much the same share of each |A| @ |B|, or of each result. So is the mean of many
+        # a mistake, which makes those parts of the errors no evidence.
+        self._drifts: list[Array] = []
+        for drift in (self._weights > 0, self._weighted(self._true)):
+            rest = self._without_drift(drift)
+            if _norm(rest) > _NOISE:
+                self._drifts.append(rest / _norm(rest))
         self.is_nearly_exact = not (reference.excess(self._found) > 0).any()
 
     def roundings(self) -> Iterator[_Suspect]:
@@ -111,6 +123,14 @@ class _Sample:
                 yield _Suspect(f"the operands were rounded to {name}", short_x, short_y, name)
                 yield _Suspect(f"A was rounded to {name}", short_x, y, name)
                 yield _Suspect(f"B was rounded to {name}", x, short_y, name)
+
+    def best_of(self, roundings: list[Rounding]) -> list[tuple[Rounding, Rounding]]:
+        misfits = {
+            (left, right): self.misfit(_Suspect("", left(self._rows), right(self._columns)))
+            for left, right in itertools.product(roundings, repeat=2)
+        }
+        most = 1.5 * min(misfits.values()) + _NOISE * _norm(self._errors)
+        return sorted((pair for pair in misfits if misfits[pair] <= most), key=misfits.__getitem__)
 
     def miscounts(self) -> Iterator[_Suspect]:
         """The likeliest single term to be left out or doubled, and the likeliest lost tail."""
@@ -127,7 +147,8 @@ class _Sample:
         errors = self._without_drift(self._errors)
         overlaps = along(errors.conj() * self._weights, x, y).real
         squares = along(self._weights**2, np.abs(x) ** 2, np.abs(y) ** 2)
-        squares -= np.abs(along(self._drift.conj() * self._weights, x, y)) ** 2
+        for drift in self._drifts:
+            squares -= np.abs(along(drift.conj() * self._weights, x, y)) ** 2
         at = int(np.nan_to_num(2 * np.abs(overlaps) - squares, nan=-np.inf).argmax())
         times, verb = (2, "is added twice") if overlaps[at] > 0 else (0, "is left out")
         yield _Suspect(f"the term k = {at} {verb}", counted(slice(at, at + 1), times), y)
@@ -147,7 +168,7 @@ class _Sample:
         errors = self._without_drift(self._errors)
         size, misfit = _norm(errors), self.misfit(suspect)
         is_plausible = _norm(self._left_by(suspect)) < 2 * _norm(self._errors)
-        if not (is_plausible and misfit < size and size > _norm(self._errors) * 1e-6):
+        if not (is_plausible and misfit < size and size > _NOISE * _norm(self._errors)):
             return False
         # In ordered data, one term says much about the partial sums, and so about their drift.
         if not suspect.precision and misfit > size / _CLOSE_FIT:
@@ -155,7 +176,7 @@ class _Sample:
         # Errors that repeat, or are dwarfed by others, are no further evidence.
         shares = np.abs(errors) / size
         distinct = np.unique(np.rint(16 * shares * shares.size**0.5)).size
-        evidence = min(distinct, 2 / np.sum(shares**4)) - 1
+        evidence = min(distinct, 2 / np.sum(shares**4)) - len(self._drifts)
         tried = 32 if suspect.precision else 3 * self._rows.shape[-1]
         chance = tried * (misfit / size) ** evidence
         return bool(chance < _CHANCE) and not self._could_be_rounding(suspect)
@@ -195,19 +216,16 @@ class _Sample:
         change = (suspect.rows - self._rows) @ suspect.columns.mT
         if suspect.columns is not self._columns:
             change += self._rows @ (suspect.columns - self._columns).mT
-        return self._errors - self._weighted(change)
+        return np.asarray(self._errors - self._weighted(change))
 
     def _weighted(self, values: Array) -> Array:
         return np.where(self._weights > 0, values * self._weights, 0)
 
     def _without_drift(self, errors: Array) -> Array:
-        amount = (errors * self._drift.conj()).sum((-3, -2, -1), keepdims=True)
-        return np.asarray(errors - amount * self._drift)
+        for drift in self._drifts:
+            errors = errors - drift * (errors * drift.conj()).sum((-3, -2, -1), keepdims=True)
+        return errors
 
 
 def _norm(values: Array) -> float:
     return float(np.linalg.norm(values))
-
-
-def _unit(values: Array) -> Array:
-    return values / (_norm(values) or 1)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,8 @@ class Product:
         ):
             last, down, across = min(first + each, count), slice(i, i + height), slice(j, j + width)
             # A lone matrix may be large, and its lines are not copied.
-            where = np.unravel_index(np.arange(first, last) if each > 1 else first, self.batch)
+            matrices = np.arange(first, last) if each > 1 else first
+            where: tuple[Any, ...] = np.unravel_index(matrices, self.batch)
             rows, columns = self.a[(*where, down)], self.b.mT[(*where, across)]
             if each == 1:
                 rows, columns = rows[None], columns[None]

@@ -6,6 +6,8 @@ and on whether the errors cancel or pile up.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from matmill.dtypes import DType, accumulator
@@ -30,13 +32,14 @@ class Sums:
             x, y = np.stack([x.real, 1j * x.imag], -1).reshape(len(x), -1), y.repeat(2, -1)
         terms = x * y * np.ldexp(np.ones((), wide).real, -self._exponents)
         self._terms = terms.astype(complex if dtype.kind == "c" else float, copy=False)
-
-    def drifts(self) -> Array:
-        """What cutting each sum, and what cutting each term, would lose at most, in order of k."""
         sums = self._terms.cumsum(-1)
         losses = _possible_losses(self._terms, ulp(np.abs(sums), self._dtype))
-        drifts = np.abs([np.vecdot(losses, np.sign(cut)) for cut in (sums, self._terms)])
-        return np.asarray(np.ldexp(drifts, self._exponents[:, 0]))
+        self._drifts = np.abs([np.vecdot(losses, np.sign(cut)) for cut in (sums, self._terms)])
+
+    @property
+    def drifts(self) -> Array:
+        """What cutting each sum, and what cutting each term, would lose at most, in order of k."""
+        return np.asarray(np.ldexp(self._drifts, self._exponents[:, 0]))
 
     def explain(self, found: Array, shares: Array) -> Array:
         """Whether some order of summing could give each result, with these shares of `drifts`."""
@@ -48,18 +51,21 @@ class Sums:
         for partial_sums in (_forward, _backward, _interleaved):
             left = np.flatnonzero(~right)
             if left.size:
-                terms, theirs = self._terms[left], shares[:, left]
-                right[left] = self._covers(terms, partial_sums(terms), excess[left], theirs)
+                right[left] = self._covers(left, partial_sums, excess[left], shares[:, left])
         return np.asarray(right)
 
-    def _covers(self, terms: Array, sizes: Array, excess: Array, shares: Array) -> Array:
-        """Whether additions with results of these sizes can err by `excess`."""
+    def _covers(
+        self, which: Array, partial_sums: Callable[[Array], Array], excess: Array, shares: Array
+    ) -> Array:
+        """Whether these elements' additions, in one order, can err by `excess`."""
+        terms, of_terms = self._terms[which], shares[1] * self._drifts[1, which]
+        sizes = partial_sums(terms)
         ulps = ulp(sizes, self._dtype) * (terms != 0)
         excess = excess - _WALK * np.linalg.norm(ulps, axis=-1)
         covered = excess <= 0
         # Neither of the errors that pile up passes an ulp an addition, in each complex part.
         left = np.flatnonzero(~covered & (excess <= 2 * ulps.sum(-1)))
-        drift = _drift(terms[left], sizes[left], ulps[left], shares[:, left])
+        drift = _drift(terms[left], sizes[left], ulps[left], shares[0, left], of_terms[left])
         covered[left] = excess[left] <= drift
         left = left[~covered[left]]
         covered[left] = excess[left] <= _bias(terms[left], ulps[left])
@@ -121,16 +127,14 @@ def _bias(terms: Array, ulps: Array) -> Array:
     return np.asarray(np.minimum(worst, len(parts) ** 0.5 * ulps.sum(-1) / 2))
 
 
-def _drift(terms: Array, sizes: Array, ulps: Array, shares: Array) -> Array:
+def _drift(terms: Array, sizes: Array, ulps: Array, share: Array, of_terms: Array) -> Array:
     """Tensor cores cut each term to the sum's last place, and then the sum of four or more.
 
-    The sums' losses pile up on any data, and the terms' as far as their signs do not cancel.
+    The terms lose `of_terms` in order of k. Where the sums grow, other orders can lose more.
     """
-    parts = _parts(terms)
-    imbalance = np.abs(np.sign(parts).sum(-1)).sum(0) / np.count_nonzero(terms, axis=-1)
-    one_sidedness = np.minimum(imbalance + 2 * sizes.max(-1) / np.abs(terms).sum(-1), 1)
-    share = np.minimum(shares[0] / 2 + shares[1] * one_sidedness, 1)
-    return np.asarray(share * len(parts) ** 0.5 * _possible_losses(terms, ulps).sum(-1))
+    most = len(_parts(terms)) ** 0.5 * _possible_losses(terms, ulps).sum(-1)
+    growth = sizes.max(-1) / np.abs(terms).sum(-1)
+    return np.asarray(np.minimum(share * (0.5 + 2 * growth) * most + of_terms, most))
 
 
 def _possible_losses(terms: Array, ulps: Array) -> Array:

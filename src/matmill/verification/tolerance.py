@@ -83,7 +83,7 @@ class _Witnesses:
 
     def __init__(self, rows: Array, columns: Array, errors: Array, dtype: DType) -> None:
         chosen = np.random.default_rng(0).choice(errors.size, min(errors.size, _WITNESSES), False)
-        drifts = [sums.drifts() for _, sums in _sums(rows, columns, chosen, dtype)]
+        drifts = [sums.drifts for _, sums in _sums(rows, columns, chosen, dtype)]
         self._drifts = np.concatenate(drifts, -1)[:, None]
         self._shares = np.nan_to_num(errors.flat[chosen] / self._drifts, nan=1)
 
@@ -109,7 +109,7 @@ def _settle(
     is_examined &= doubts > 0
     right = doubts == 0
     for chosen, sums in _sums(rows, columns, np.flatnonzero(is_examined), dtype):
-        right.flat[chosen] = sums.explain(found.flat[chosen], witnesses.shares_of(sums.drifts()))
+        right.flat[chosen] = sums.explain(found.flat[chosen], witnesses.shares_of(sums.drifts))
     in_column, in_row = (np.take_along_axis(right, where, axis) for where, axis in worst)
     return np.asarray(right | ~is_examined & (in_column | in_row))
 

@@ -33,7 +33,7 @@ class WholeJudge:
             self._right = self.result
             return None
         lines = str(report).removeprefix("wrong: ").splitlines()
-        return "; ".join(filter(None, (rows, columns.strip(), report.pattern)))
+        return "; ".join(filter(None, (lines[0], lines[1].strip(), report.pattern)))
 
 
 class SampleJudge:
