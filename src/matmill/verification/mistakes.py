@@ -142,7 +142,7 @@ class _Sample:
         def counted(where: slice, times: int) -> Array:
             rows = x.copy()
             rows[..., where] *= times
-            return rows
+            return np.asarray(rows)
 
         errors = self._without_drift(self._errors)
         overlaps = along(errors.conj() * self._weights, x, y).real

@@ -36,7 +36,7 @@ class Survey:
             self.wrong, self.checked[...] = _wrong_elements(product, c), True
 
     def _work_out(self, matrix: int, rows: Array, columns: Array) -> None:
-        (a, b), where = self.product.operands(matrix), np.ix_([matrix], rows, columns)
+        (a, b), where = self.product.operands(matrix), np.ix_(np.array([matrix]), rows, columns)
         part = Product.of(a[rows], b[:, columns], self.product.dtype, self.product.modulus)
         self.wrong[where], self.checked[where] = _wrong_elements(part, self.c[where]), True
 
