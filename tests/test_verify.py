@@ -1,5 +1,6 @@
 """`verify` passes every right product, fails every wrong one, and says what is wrong."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -349,8 +350,12 @@ def test_the_command_passes_what_multiply_wrote_with_the_same_flags(name, tmp_pa
     ("text", "status"),
     [("9007199515875289.0", 0), ("9.007199515875288e15", 1), ("9007199515875289.5", 1)],
 )
-def test_the_command_reads_an_integer_that_is_written_as_a_float(text, status, tmp_path):
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_the_command_reads_an_integer_that_is_written_as_a_float(
+    text, status, is_piped, tmp_path, monkeypatch
+):
     a, c = tmp_path / "a.csv", tmp_path / "c.csv"
     a.write_text("94906267\n")
     c.write_text(text)
-    assert cli.run(["verify", str(a), str(a), str(c)]) == status
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    assert cli.run(["verify", str(a), str(a), "-" if is_piped else str(c)]) == status

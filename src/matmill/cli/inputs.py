@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -19,6 +19,7 @@ from matmill.devices import check_name
 from matmill.devices.cuda import open_gpu
 from matmill.dtypes import DEVICE_DTYPES, DType, is_integer
 from matmill.errors import DeviceError
+from matmill.files import source
 from matmill.files.cells import DecimalMark, converted
 from matmill.files.grid import Margins
 from matmill.problem import Shape, result_shape
@@ -74,8 +75,13 @@ def readings_of(
     ]
 
 
-def load(path: Path, dtype: DType | None, reading: Reading) -> files.Loaded:
-    loaded = files.load(path, dtype, *reading, mapped_from=files.LEAST_MAPPED_BYTES)
+def load(
+    path: Path,
+    dtype: DType | None,
+    reading: Reading,
+    read: Callable[[str], source.Source] = source.read,
+) -> files.Loaded:
+    loaded = files.load(path, dtype, *reading, files.LEAST_MAPPED_BYTES, read)
     for line in loaded.notes:
         note(line)
     return loaded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,7 @@ from matmill.cli.inputs import (
 )
 from matmill.cli.output import WRONG_PRODUCT
 from matmill.dtypes import is_integer, result_dtype
-from matmill.files.source import PIPE
+from matmill.files import source
 from matmill.problem import result_shape
 
 
@@ -43,19 +44,20 @@ def verify(
     skip_columns: SkipColumns = None,
 ) -> None:
     """Check that C is A @ B, and say what is wrong if it is not."""
-    if str(c) == PIPE and c in (a, b):
+    if str(c) == source.PIPE and c in (a, b):
         raise ValueError("standard input cannot hold both an operand and C: save one to a file")
     requested = named_dtype(dtype)
     readings = readings_of(3, decimal, skip_rows, skip_columns)
     x, y = load_operands((a, b), requested, readings[:2], modulus)
     shape = result_shape(x.shape, y.shape)
     result = result_dtype(x.dtype, y.dtype, None, requested, "unsafe")
+    read_once = functools.cache(source.read)  # C may be a pipe.
     # An integer that does not fit the type is a wrong element, not a bad file.
-    claimed = load(c, None if modulus or is_integer(result) else result, readings[2])
+    claimed = load(c, None if modulus or is_integer(result) else result, readings[2], read_once)
     z = claimed.array
-    if is_integer(result) and claimed.is_text and z.dtype.kind == "f" and str(c) != PIPE:
+    if is_integer(result) and claimed.is_text and z.dtype.kind == "f":
         with suppress(ValueError):  # Read as a float, 9007199254740993.0 would be rounded.
-            z = files.load(c, result, *readings[2]).array
+            z = files.load(c, result, *readings[2], read=read_once).array
     if claimed.is_text and len(shape) < 2 and 1 in z.shape:  # Text is always 2-D.
         z = z.reshape(-1 if shape or z.size > 1 else ())
     report = matmill.verify(x, y, z, dtype=requested, modulus=modulus, strict=strict)

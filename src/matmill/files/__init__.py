@@ -54,12 +54,16 @@ def load(
     decimal: DecimalMark | None = None,
     margins: Margins | None = None,
     mapped_from: float = math.inf,
+    read: Callable[[str], source.Source] = source.read,
 ) -> Loaded:
-    """The options say how to read text. A .npy file of `mapped_from` bytes or more is mapped."""
+    """The options say how to read text. A .npy file of `mapped_from` bytes or more is mapped.
+
+    To load a pipe twice, pass a `read` that remembers it.
+    """
     path, name = names.split(given)
     label = "standard input" if path == source.PIPE else path
     with _naming(label):
-        found = source.read(path)
+        found = read(path)
         suffix = _suffix_by_content(found.start) or _suffix(path)
         if suffix in _ARCHIVES:
             with found.on_disk() as stored:

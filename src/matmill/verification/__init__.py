@@ -17,6 +17,7 @@ from matmill.dtypes import (
     result_dtype,
 )
 from matmill.problem import Shape, result_shape
+from matmill.strategies.cpu.fork_gate import between_forks
 from matmill.verification.host import to_host
 from matmill.verification.mistakes import Diagnosis, diagnose, likeliest_tf32
 from matmill.verification.patterns import find_pattern
@@ -52,7 +53,13 @@ def verify(
         modulus: `c` must be the true integer product, reduced to [0, modulus).
         strict: If false, float32 and complex64 operands may have been rounded to TF32 first.
     """
-    a, b, c = map(to_host, (a, b, c))
+    return _verify(to_host(a), to_host(b), to_host(c), dtype, modulus, strict)
+
+
+@between_forks
+def _verify(
+    a: Array, b: Array, c: Array, dtype: Any, modulus: int | None, strict: bool
+) -> Verification:
     if modulus is None:
         dtype = result_dtype(a.dtype, b.dtype, None, as_dtype(dtype), "same_kind")
     else:  # Residues are the same in any type that holds them, so `dtype` need only be one.
