@@ -101,7 +101,7 @@ def load_operands(
     if modulus:
         return [_as_integers(x) if dtype is not None and x.is_text else x.array for x in loaded]
     if dtype is None and any(x.array.dtype.name == "uint64" for x in loaded):
-        return [_beside_uint64(x) for x in loaded]
+        return [_beside_uint64(x, wraps) for x in loaded]
     is_unsigned = wraps and dtype is not None and dtype.kind == "u"
     return [_wrapped(x.array, dtype) if is_unsigned else x.array for x in loaded]
 
@@ -122,14 +122,15 @@ def _wrapped(array: NDArray[Any], unsigned: Any) -> NDArray[Any]:
     return array.view(array.dtype.str.replace("i", "u")) if is_wide else array.astype(unsigned)
 
 
-def _beside_uint64(operand: files.Loaded) -> NDArray[Any]:
+def _beside_uint64(operand: files.Loaded, wraps: bool) -> NDArray[Any]:
     """NumPy multiplies uint64 by a signed type in float64, and text did not ask to be signed."""
     array = operand.array
     if array.dtype.kind != "i":
         return array
     if operand.is_text and array.min(initial=0) >= 0:
         return array.astype(np.uint64)
-    note("uint64 with a signed type is multiplied in float64, which rounds: see --dtype")
+    if wraps:  # Else the product is exact, or an error.
+        note("uint64 with a signed type is multiplied in float64, which rounds: see --dtype")
     return array
 
 
