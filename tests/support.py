@@ -18,7 +18,7 @@ import pytest
 
 import matmill
 from matmill.devices.program import Gpu
-from matmill.problem import ArraySpec, check, pose
+from matmill.problem import ArraySpec, Problem, check, pose
 from matmill.strategies.base import ClassicStrategy, CpuStrategy, Strategy
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -382,7 +382,8 @@ def _rounding(values, dtype):
 def dense_problem(a_shape, b_shape, dtype):
     """A problem for the planner, with no arrays behind it."""
     a, b = (ArraySpec.dense(shape, np.dtype(dtype)) for shape in (a_shape, b_shape))
-    return pose(a, b, *check(a, b, None, None, "same_kind"), False, False)
+    out, dtype = check(a, b, None, None, "same_kind")
+    return Problem(*pose(a, b, out), dtype)
 
 
 @functools.cache

@@ -1,8 +1,14 @@
-"""Problem and device facts in, strategy out. Pure: it looks at no values and touches no device."""
+"""Problem and device facts in, strategy out. Pure: it looks at no values and touches no device.
+
+`choose_for_gpu` is what a call takes. `search` weighs everything: it serves `explain`, and the
+rare product whose first choice turns out not to fit.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
@@ -10,9 +16,9 @@ from typing import Generic, NamedTuple, TypeVar
 from matmill import strategies
 from matmill.devices.cpu import Cpu
 from matmill.devices.program import Gpu
-from matmill.dtypes import is_device_dtype
+from matmill.dtypes import DType, is_device_dtype
 from matmill.errors import format_bytes
-from matmill.problem import VECTOR_BYTES, Matrices, Problem, alignment_of
+from matmill.problem import ALWAYS_ALLOWED_SCRATCH, VECTOR_BYTES, Matrices, Problem, alignment_of
 from matmill.strategies.base import (
     ClassicStrategy,
     CpuStrategy,
@@ -23,10 +29,20 @@ from matmill.strategies.base import (
 )
 from matmill.strategies.cpu.compiled import CompiledStrategy
 from matmill.strategies.cpu.modular import ModularStrategy
+from matmill.strategies.spec import Sizes, Spec, sizes_of, spec_of
+from matmill.strategies.tuned import (
+    Candidate,
+    Family,
+    TunedStrategy,
+    call_seconds,
+    family_of,
+    host_seconds,
+)
 
 S = TypeVar("S", bound=Strategy)
 
 _NARROWEST_PANEL = 256  # Below this, packing the other operand again costs more than the product.
+_TUNED = [x for x in strategies.AUTOMATIC if isinstance(x, TunedStrategy)]
 
 
 class Panel(NamedTuple):
@@ -36,17 +52,14 @@ class Panel(NamedTuple):
     offsets: tuple[int, int, int] = (0, 0, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Choice(Generic[S]):
     problem: Problem
     strategy: S
     seconds: float
     panels: tuple[Panel, ...] = ()
-    others: tuple[tuple[str, float | str], ...] = ()  # Each loser's estimate, or its refusal.
-
-    @property
-    def scratch_bytes(self) -> int:
-        return max((panel.program.scratch_bytes for panel in self.panels), default=0)
+    scratch_bytes: int = 0
+    others: tuple[tuple[str, float | str], ...] = ()  # From a search: each estimate or refusal.
 
 
 def find_strategy(given: str | Strategy | None) -> Strategy | None:
@@ -81,38 +94,87 @@ def choose_for_cpu(
     return _cheapest([forced] if forced else known, cost)
 
 
-@functools.lru_cache(maxsize=256)
 def choose_for_gpu(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[KernelStrategy]:
+    if problem.k and problem.m and problem.n and problem.count:
+        p = problem.folded()
+        if best := pick(spec_of(p, gpu), sizes_of(p), forced):
+            try:
+                program = best.bind(p)
+            except UnsuitableError:
+                return search(problem, gpu, forced)
+            scratch = program.scratch_bytes
+            is_small = scratch <= ALWAYS_ALLOWED_SCRATCH and p.memory_limit is None
+            if is_small or scratch <= p.scratch_limit:
+                return Choice(problem, best.strategy, best.call_seconds, (Panel(program),), scratch)
+    return search(problem, gpu, forced)
+
+
+@functools.lru_cache(1024)
+def plan(spec: Spec, forced: Strategy | None) -> list[tuple[TunedStrategy, Family]]:
+    """The strategies that take a spec, those with the least handicap first."""
+    _check_types(spec.a.dtype, spec.b.dtype, spec.out.dtype, spec.dtype)
+    families = []
+    for strategy in _TUNED if forced is None else [forced]:
+        if isinstance(strategy, TunedStrategy):
+            with contextlib.suppress(UnsuitableError):
+                families.append((strategy, family_of(strategy, spec)))
+    return sorted(families, key=lambda pair: pair[1].handicap)
+
+
+@functools.lru_cache(8192)
+def pick(spec: Spec, sizes: Sizes, forced: Strategy | None) -> Candidate | None:
+    """The cheapest candidate. A family that could not be cheaper is not asked."""
+    least, best = math.inf, None
+    multiplications = sizes.m * sizes.n * sizes.k * sizes.matrices
+    host = host_seconds(spec.gpu.rates, 1)
+    for strategy, family in plan(spec, forced):
+        handicap = family.handicap
+        if handicap + call_seconds(host, multiplications * family.multiply_seconds) >= least:
+            continue
+        try:
+            variants = family.variants(sizes)
+        except UnsuitableError:
+            continue
+        for variant in variants:
+            for call, device, splits in variant.cost.estimates(sizes):
+                if call + handicap < least:
+                    least, best = call + handicap, (device, splits, variant, strategy, handicap)
+    return best and Candidate(least, *best)
+
+
+def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[KernelStrategy]:
+    """Binds the best of every strategy, in panels where its scratch would pass the limit."""
     if forced is not None and not isinstance(forced, KernelStrategy):
         raise ValueError(f"strategy {forced.name!r} needs host arrays and device='cpu'")
-    for dtype in (problem.a.dtype, problem.b.dtype, problem.out.dtype, problem.dtype):
-        if not is_device_dtype(dtype):
-            raise TypeError(f"a GPU cannot multiply {dtype}: use device='cpu', or convert it")
+    _check_types(problem.a.dtype, problem.b.dtype, problem.out.dtype, problem.dtype)
     if problem.count * problem.m * problem.n == 0:
         return Choice(problem, forced or strategies.General(), 0.0)
     if problem.k == 0:  # Only zeros to write, which no other strategy need know about.
         forced = strategies.General()
 
-    # The host's time is all that counts here, so the rest would only slow planning down.
-    trifling = problem.stored_bytes <= 256 << 10 and problem.multiplications <= 1 << 21
-
     def cost(strategy: KernelStrategy) -> Choice[KernelStrategy]:
         if problem.modulus and isinstance(strategy, ClassicStrategy):
             raise UnsuitableError("it takes no modulus")
-        if trifling and not (
-            forced or isinstance(strategy, strategies.General | strategies.Skinny)
-        ):
-            raise UnsuitableError("so small a product would not repay setting it up")
         panels = _panels(strategy, problem, gpu, problem.scratch_limit)
-        return Choice(problem, strategy, sum(_call_seconds(p.program, gpu) for p in panels), panels)
+        seconds = sum(_call_seconds(panel.program, gpu) for panel in panels)
+        if isinstance(strategy, TunedStrategy):
+            seconds += family_of(strategy, spec_of(problem.folded(), gpu)).handicap
+        scratch = max(panel.program.scratch_bytes for panel in panels)
+        return Choice(problem, strategy, seconds, panels, scratch)
 
-    known = [s for s in strategies.AUTOMATIC if isinstance(s, KernelStrategy)]
+    known: list[KernelStrategy] = list(_TUNED)
     if problem.memory_limit is not None and forced is None:
         try:
             return _cheapest(known, cost)
         except ValueError:  # This one needs no scratch at all.
             known = [strategies.General(splits=1)]
     return _cheapest(known if forced is None else [forced], cost)
+
+
+def _check_types(*dtypes: DType) -> None:
+    for dtype in dtypes:
+        if not is_device_dtype(dtype):
+            raise TypeError(f"a GPU cannot multiply {dtype}: use device='cpu', or convert it")
 
 
 @functools.lru_cache(maxsize=256)
@@ -147,12 +209,8 @@ def _over_limit(limit: int) -> UnsuitableError:
 
 
 def _call_seconds(program: Program, gpu: Gpu) -> float:
-    """The host queues the next call while the device works, so the slower of them sets the pace."""
-    host = 7e-6 + 3.5e-6 * len(program.launches) + 1.5e-6 * bool(program.scratch_bytes)
-    host += 13.5e-6 * bool(program.gemm)
-    # Memory is worth something too: a near tie goes to the leaner way.
-    device = program.seconds + 0.05 * program.scratch_bytes / gpu.bandwidth
-    return max(host, device) + 0.1 * min(host, device)
+    host = host_seconds(gpu.rates, len(program.launches), bool(program.gemm))
+    return call_seconds(host, program.seconds)
 
 
 def _cheapest(candidates: list[S], cost: Callable[[S], Choice[S]]) -> Choice[S]:

@@ -1,11 +1,15 @@
-"""Shapes, strides and types, checked once. Knows no array library and no device."""
+"""Shapes, strides and types, checked once. Knows no array library and no device.
+
+These are values, and nothing changes them. They are not frozen because a first-seen shape makes
+several, and a frozen dataclass takes five times as long to make.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from itertools import compress
 from typing import TypeAlias
 
 from matmill.dtypes import FLOAT32, HALVES, WIDE, Casting, DType, accumulator, result_dtype
@@ -14,6 +18,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 VECTOR_BYTES = 16  # The widest load that a GPU thread has; finer alignment changes no plan.
 SECTOR_BYTES = 32  # The least that a GPU reads or writes.
+ALWAYS_ALLOWED_SCRATCH = 64 << 20
 _SIGNATURE = "(n?,k),(k,m?)->(n?,m?)"
 
 
@@ -32,10 +37,14 @@ def alignment_of(*byte_counts: int) -> int:
 
 def dense_strides(shape: Sequence[int], unit: int = 1) -> Shape:
     """The strides of a row-major array with no gaps."""
-    return tuple(unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = []
+    for size in reversed(shape):
+        strides.append(unit)
+        unit *= size
+    return tuple(strides[::-1])
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class ArraySpec:
     """An array without its values. Strides and alignment are in bytes."""
 
@@ -53,10 +62,6 @@ class ArraySpec:
         stored = [size if step else 1 for size, step in zip(self.shape, self.strides, strict=True)]
         dense = zip(dense_strides(stored, self.dtype.itemsize), self.strides, strict=True)
         return ArraySpec(self.shape, tuple(new if old else 0 for new, old in dense), self.dtype)
-
-    @functools.cached_property
-    def element_strides(self) -> Shape:
-        return tuple(stride // self.dtype.itemsize for stride in self.strides)
 
     @property
     def nbytes(self) -> int:
@@ -77,11 +82,13 @@ class ArraySpec:
     @property
     def is_aligned(self) -> bool:
         """Whether every element lies on a multiple of its own size."""
-        strides = (stride for _, stride in self.axes)
-        return math.gcd(self.alignment, *strides) % self.dtype.itemsize == 0
+        size = self.dtype.itemsize
+        return math.gcd(self.alignment, *self.strides) % size == 0 or (
+            math.gcd(self.alignment, *(stride for _, stride in self.axes)) % size == 0
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Matrices:
     """A batch of matrices. Strides are in elements, and 0 along an axis of one."""
 
@@ -104,7 +111,7 @@ class Matrices:
     @property
     def distinct(self) -> int:
         """How many matrices are stored: a broadcast one counts once."""
-        return math.prod(n for n, step in zip(self.batch, self.batch_strides, strict=True) if step)
+        return math.prod(compress(self.batch, self.batch_strides))
 
     @property
     def stored_bytes(self) -> int:
@@ -115,31 +122,23 @@ class Matrices:
     @property
     def end(self) -> int:
         """The elements from its pointer to one past the last in memory."""
-        sizes = (self.rows, self.cols, *self.batch)
-        strides = (self.row_stride, self.col_stride, *self.batch_strides)
-        return 1 + sum((n - 1) * step for n, step in zip(sizes, strides, strict=True) if step > 0)
+        end = 1
+        for size, stride in (
+            (self.rows, self.row_stride),
+            (self.cols, self.col_stride),
+            *zip(self.batch, self.batch_strides, strict=True),
+        ):
+            if stride > 0:
+                end += (size - 1) * stride
+        return end
 
     @property
     def is_row_major(self) -> bool:
         """Whether walking along a row is the shorter step through memory."""
         return not self.row_stride or 0 < abs(self.col_stride) <= abs(self.row_stride)
 
-    @property
-    def is_scattered(self) -> bool:
-        """Whether each element of a matrix lies in a sector of its own."""
-        steps = [abs(step) for step in (self.row_stride, self.col_stride) if step]
-        return min(steps, default=0) * self.dtype.itemsize >= SECTOR_BYTES
 
-    def vector_width(self, most: int) -> int:
-        """Elements in one aligned access along a row: `most`, if that fits a vector, or else 1."""
-        size = self.dtype.itemsize
-        width = min(most, VECTOR_BYTES // size)
-        steps = (stride * size for stride in (self.row_stride, *self.batch_strides))
-        fits = self.col_stride == 1 and alignment_of(self.alignment, *steps) >= width * size
-        return width if fits else 1
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Problem:
     """`out = alpha * (a @ b) + beta * out`, over a batch of at least one axis."""
 
@@ -153,26 +152,16 @@ class Problem:
     modulus: int = 0  # If not 0, the operands are not cast, and the true value is reduced by it.
     swapped: bool = False  # `a` lies at the caller's second operand, and `b` at the first.
     memory_limit: int | None = None
+    m: int = field(init=False, compare=False)
+    n: int = field(init=False, compare=False)
+    k: int = field(init=False, compare=False)
+    batch: Shape = field(init=False, compare=False)
+    count: int = field(init=False, compare=False)  # Of matrices.
 
-    @property
-    def m(self) -> int:
-        return self.out.rows
-
-    @property
-    def n(self) -> int:
-        return self.out.cols
-
-    @property
-    def k(self) -> int:
-        return self.a.cols
-
-    @property
-    def batch(self) -> Shape:
-        return self.out.batch
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.batch)
+    def __post_init__(self) -> None:
+        out = self.out
+        self.m, self.n, self.k = out.rows, out.cols, self.a.cols
+        self.batch, self.count = out.batch, math.prod(out.batch)
 
     @property
     def sum_dtype(self) -> DType:
@@ -195,12 +184,31 @@ class Problem:
 
     @property
     def scratch_limit(self) -> int:
-        usual = min(max(64 << 20, self.stored_bytes * 3 // 2), 4 << 30)
+        usual = min(max(ALWAYS_ALLOWED_SCRATCH, self.stored_bytes * 3 // 2), 4 << 30)
         return usual if self.memory_limit is None else min(usual, self.memory_limit)
+
+    def over(self, a: Matrices, b: Matrices, out: Matrices, *, swaps: bool = False) -> Problem:
+        """The same arithmetic on other matrices."""
+        return Problem(
+            a, b, out, self.dtype, self.has_alpha, self.has_beta, self.allows_tf32, self.modulus,
+            self.swapped != swaps, self.memory_limit,
+        )  # fmt: skip
 
     def transposed(self) -> Problem:
         """The same work, as `out.T = b.T @ a.T`."""
-        return replace(self, a=self.b.T, b=self.a.T, out=self.out.T, swapped=not self.swapped)
+        return self.over(self.b.T, self.a.T, self.out.T, swaps=True)
+
+    def folded(self) -> Problem:
+        """The same work in fewer, larger products, with a row-major result where it has rows.
+
+        Matrices that share an operand and follow each other row on row are one tall matrix.
+        """
+        p = self
+        if 0 in p.b.batch_strides and p.count > 1:
+            p = _fold_rows(p)
+        if 0 in p.a.batch_strides and p.count > 1:
+            p = _fold_rows(p.transposed()).transposed()
+        return p if p.n == 1 or p.out.is_row_major else p.transposed()
 
     def __str__(self) -> str:
         batch = f"{self.count:,} × " if self.count != 1 else ""
@@ -210,28 +218,51 @@ class Problem:
         )
 
 
+def _fold_rows(problem: Problem) -> Problem:
+    a, b, out = problem.a, problem.b, problem.out
+    for axis in reversed(range(len(problem.batch))):
+        size, steps = problem.batch[axis], (a.batch_strides[axis], out.batch_strides[axis])
+        follows = a.rows == 1 or steps == (a.rows * a.row_stride, a.rows * out.row_stride)
+        if size > 1 and not b.batch_strides[axis] and follows:
+            rows, batch = a.rows * size, (*problem.batch[:axis], 1, *problem.batch[axis + 1 :])
+            a_step, out_step = steps if a.rows == 1 else (a.row_stride, out.row_stride)
+            a = Matrices(
+                a.dtype, rows, a.cols, a_step, a.col_stride, batch, a.batch_strides, a.alignment
+            )
+            out = Matrices(
+                out.dtype,
+                rows,
+                out.cols,
+                out_step,
+                out.col_stride,
+                batch,
+                out.batch_strides,
+                out.alignment,
+            )
+            return _fold_rows(problem.over(*merge_batch_axes(a, b, out)))
+    return problem
+
+
 def result_shape(a: Shape, b: Shape, out: Shape | None = None) -> Shape:
     """The shape of `a @ b`, or of an `out` that it broadcasts to; else NumPy's error."""
-    shapes = f"shapes {a} and {b}"
-    for index, shape in enumerate((a, b)):
-        if not shape:
-            raise ValueError(
-                f"matmul: Input operand {index} does not have enough dimensions (has 0, gufunc "
-                f"core with signature {_SIGNATURE} requires 1): {shapes}; use * for a scalar"
-            )
+    if not (a and b):
+        raise ValueError(
+            f"matmul: Input operand {int(bool(a))} does not have enough dimensions (has 0, gufunc "
+            f"core with signature {_SIGNATURE} requires 1): shapes {a} and {b}; use * for a scalar"
+        )
     inner = b[-2] if len(b) > 1 else b[0]
     if a[-1] != inner:
         fitting = (*b[:-2], a[-1], b[-1]) if len(b) > 1 else (a[-1],)
         raise ValueError(
             f"matmul: Input operand 1 has a mismatch in its core dimension 0, with gufunc "
-            f"signature {_SIGNATURE} (size {inner} is different from {a[-1]}): {shapes}; "
-            f"a second operand of shape {fitting} would fit"
+            f"signature {_SIGNATURE} (size {inner} is different from {a[-1]}): shapes {a} and "
+            f"{b}; a second operand of shape {fitting} would fit"
         )
     batch = _broadcast(a[:-2], b[:-2])
     if batch is None:
         raise ValueError(
-            f"matmul: operands could not be broadcast together with {shapes}: before the last "
-            "two axes, sizes must be equal or 1"
+            f"matmul: operands could not be broadcast together with shapes {a} and {b}: before "
+            "the last two axes, sizes must be equal or 1"
         )
     core = a[-2:-1] + (b[-1:] if len(b) > 1 else ())
     if out is None:
@@ -245,10 +276,14 @@ def result_shape(a: Shape, b: Shape, out: Shape | None = None) -> Shape:
         fault = "operands could not be broadcast together with a non-broadcastable output"
     else:
         return out
-    raise ValueError(f"matmul: {fault}: out has shape {out}, and {shapes} give {batch + core}")
+    raise ValueError(
+        f"matmul: {fault}: out has shape {out}, and shapes {a} and {b} give {batch + core}"
+    )
 
 
 def _broadcast(a: Shape, b: Shape) -> Shape | None:
+    if a == b or not (a and b):
+        return a or b
     rank = max(len(a), len(b))
     pairs = list(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True))
     if any(x != y and 1 not in (x, y) for x, y in pairs):
@@ -267,47 +302,41 @@ def check(
     return out or ArraySpec.dense(shape, dtype), dtype
 
 
-def pose(
-    a: ArraySpec, b: ArraySpec, out: ArraySpec, dtype: DType, has_alpha: bool, has_beta: bool
-) -> Problem:
-    """Checked arrays as a problem, with as few batch axes as their strides allow."""
+def pose(a: ArraySpec, b: ArraySpec, out: ArraySpec) -> tuple[Matrices, Matrices, Matrices]:
+    """Checked arrays as batches of matrices, with as few batch axes as their strides allow."""
     has_rows, has_cols = len(a.shape) > 1, len(b.shape) > 1
-    batch = out.shape[: len(out.shape) - has_rows - has_cols]
+    batch = out.shape[: len(out.shape) - has_rows - has_cols] or (1,)
     matrices = (
         _as_matrices(a, has_rows, True, batch),
         _as_matrices(b, True, has_cols, batch),
         _as_matrices(out, has_rows, has_cols, batch),
     )
-    first, second, result = merge_batch_axes(matrices)
-    return Problem(first, second, result, dtype, has_alpha, has_beta)
+    return merge_batch_axes(*matrices) if len(batch) > 1 else matrices
 
 
 def _as_matrices(spec: ArraySpec, has_rows: bool, has_cols: bool, batch: Shape) -> Matrices:
-    axes = [
-        (size, stride // spec.dtype.itemsize if size > 1 else 0)
-        for size, stride in zip(spec.shape, spec.strides, strict=True)
-    ]
-    cols, col_stride = axes.pop() if has_cols else (1, 0)
-    rows, row_stride = axes.pop() if has_rows else (1, 0)
-    padded = [0] * len(batch) + [stride for _, stride in axes]
-    strides = tuple(padded[len(axes) :])
+    size, sizes = spec.dtype.itemsize, list(spec.shape)
+    steps = [step // size if n > 1 else 0 for n, step in zip(sizes, spec.strides, strict=True)]
+    cols, col_stride = (sizes.pop(), steps.pop()) if has_cols else (1, 0)
+    rows, row_stride = (sizes.pop(), steps.pop()) if has_rows else (1, 0)
+    strides = ((0,) * len(batch) + tuple(steps))[len(steps) :]
     return Matrices(spec.dtype, rows, cols, row_stride, col_stride, batch, strides, spec.alignment)
 
 
-def merge_batch_axes(group: Sequence[Matrices]) -> list[Matrices]:
-    """Drop batch axes of one, and join neighbours that all of `group` walk through evenly."""
-    sizes: list[int] = []
-    steps: list[Shape] = []
-    for axis, size in enumerate(group[0].batch):
-        step = tuple(matrices.batch_strides[axis] for matrices in group)
-        if steps and steps[-1] == tuple(size * stride for stride in step) and size != 1:
-            sizes[-1], steps[-1] = sizes[-1] * size, step
-        elif size != 1:
-            sizes.append(size)
-            steps.append(step)
-    if not sizes:
-        sizes, steps = [1], [(0,) * len(group)]
-    return [
-        replace(matrices, batch=tuple(sizes), batch_strides=strides)
-        for matrices, strides in zip(group, zip(*steps, strict=True), strict=True)
+def merge_batch_axes(
+    a: Matrices, b: Matrices, out: Matrices
+) -> tuple[Matrices, Matrices, Matrices]:
+    """Drops axes of one from `out`'s batch, and joins neighbours that all walk through evenly."""
+    axes: list[tuple[int, int, int, int]] = []
+    for size, x, y, z in zip(
+        out.batch, a.batch_strides, b.batch_strides, out.batch_strides, strict=True
+    ):
+        if size != 1:
+            is_joined = axes and axes[-1][1:] == (size * x, size * y, size * z)
+            axes.append((size * axes.pop()[0] if is_joined else size, x, y, z))
+    batch, *strides = zip(*axes or [(1, 0, 0, 0)], strict=True)
+    a, b, out = [
+        Matrices(x.dtype, x.rows, x.cols, x.row_stride, x.col_stride, batch, steps, x.alignment)
+        for x, steps in zip((a, b, out), strides, strict=True)
     ]
+    return a, b, out

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from matmill.problem import ceil_div
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _PARTS_PER_THREAD = 8  # So that a thread that starts late, or shares its core, delays little.
 
@@ -65,3 +69,15 @@ def share_out(work: Callable[[int, int], None], count: int, threads: int) -> Non
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map`, on as many threads as help. The function should release the interpreter's lock."""
+    results: dict[int, R] = {}
+
+    def work(start: int, stop: int) -> None:
+        results.update((index, function(items[index])) for index in range(start, stop))
+
+    if items:
+        share_out(work, len(items), this_cpu().threads)
+    return [results[index] for index in range(len(items))]

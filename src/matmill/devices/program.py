@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
+from matmill.devices.rates import Rates, rates_of
 from matmill.dtypes import DType
 
-Constant: TypeAlias = bool | int | DType
+Constant: TypeAlias = bool | int | DType | str  # A type may be given by its name.
 
 # The first parameter of every kernel (`Call` in problem.cuh): the addresses of a, b, out and the
 # scratch, then alpha and beta in 16 bytes each.
@@ -20,7 +23,12 @@ BUFFERS = ("a", "b", "out", "scratch")
 LEGACY_STREAM = 1  # The stream that all threads share, which the array libraries call 0.
 
 
-@dataclass(frozen=True)
+def int64s(*values: int) -> bytes:
+    """A kernel's parameter: a struct of int64."""
+    return array("q", values).tobytes()
+
+
+@dataclass(frozen=True, eq=False)
 class Gpu:
     """The facts about a card that plans depend on."""
 
@@ -34,6 +42,11 @@ class Gpu:
     has_cublas: bool = False
     most_threads: int = 1024  # In a block.
     most_blocks: tuple[int, int] = (2**31 - 1, 65535)  # Along a grid's x, and along its y.
+    fitted: Rates | None = None  # Instead of the table's rates.
+
+    @functools.cached_property
+    def rates(self) -> Rates:
+        return self.fitted or rates_of(self.capability)
 
     @property
     def architecture(self) -> str:
@@ -53,10 +66,16 @@ class Kernel:
     def name(self) -> str:
         return self.source.stem
 
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.source, self.constants))
 
-@dataclass(frozen=True)
-class TensorMap:
-    """A buffer as Hopper's copy engine sees it. Innermost axis first; strides in bytes."""
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class TensorMap(NamedTuple):
+    """A buffer as TMA sees it. Innermost axis first; strides in bytes."""
 
     buffer: Literal["a", "b", "out", "scratch"]
     offset: int
@@ -66,14 +85,14 @@ class TensorMap:
     box: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Launch:
-    """After the Call, a kernel's parameters are structs (of int64, or packed), then tensor maps."""
+    """After the Call, a kernel's parameters are packed structs, then tensor maps."""
 
     kernel: Kernel
     blocks: int  # Along x, as `threads` is.
     threads: int
-    structs: tuple[tuple[int, ...] | bytes, ...]
+    structs: tuple[bytes, ...]
     shared_bytes: int = 0
     tensor_maps: tuple[TensorMap, ...] = ()
     blocks_y: int = 1
@@ -86,12 +105,8 @@ class Launch:
         )
         return f"{self.kernel.name}: {blocks} blocks of {threads} threads"
 
-    def packed_structs(self) -> list[bytes]:
-        return [s if isinstance(s, bytes) else struct.pack(f"{len(s)}q", *s) for s in self.structs]
 
-
-@dataclass(frozen=True)
-class GemmOperand:
+class GemmOperand(NamedTuple):
     """Row-major matrices in one of BUFFERS, or a table of pointers to them. Strides in elements."""
 
     buffer: str
@@ -101,7 +116,7 @@ class GemmOperand:
     across: bool  # For A and B: memory runs across K, not along it.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Gemm:
     """One call of cuBLAS."""
 

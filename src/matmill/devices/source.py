@@ -40,4 +40,5 @@ def _declare(name: str, value: Constant) -> str:
         return f"constexpr bool {name} = {str(value).lower()};"
     if isinstance(value, int):
         return f"constexpr int {name} = {value};"
-    return f"using {name} = {_TYPE_NAMES.get(value.name, value.name)};"
+    type_name = value if isinstance(value, str) else value.name
+    return f"using {name} = {_TYPE_NAMES.get(type_name, type_name)};"

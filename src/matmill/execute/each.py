@@ -164,7 +164,7 @@ def _multiply_grouped(
         [pairs.pointers(pairs.a)[chosen], pairs.pointers(pairs.b)[chosen], at_out], 1
     )
     fields = b"".join([kind.fields for kind in kinds])
-    run = device.load(list(grouped_launches(first.problem, pointers, fields)))
+    run = device.load(list(grouped_launches(first.problem, device.gpu, pointers, fields)))
     packed = first.request.pack_scalars(scalars)
     run(CALL.pack(0, 0, 0, 0, packed), lead.current_stream(gpu))
     return results

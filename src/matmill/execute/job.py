@@ -6,7 +6,7 @@ import functools
 import itertools
 import struct
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from matmill.dtypes import DType, accumulator, as_scalar, check_scalar, is_integer, scaling_dtype
@@ -41,11 +41,10 @@ class Request:
         return all(map(is_integer, self.dtypes))
 
     def problem(self) -> Problem:
-        problem = pose(self.a, self.b, self.out, self.dtype, self.has_alpha, self.has_beta)
-        limit = self.memory_limit
-        return replace(
-            problem, allows_tf32=self.allows_tf32, modulus=self.modulus, memory_limit=limit
-        )
+        return Problem(
+            *pose(self.a, self.b, self.out), self.dtype, self.has_alpha, self.has_beta,
+            self.allows_tf32, self.modulus, False, self.memory_limit,
+        )  # fmt: skip
 
     def check_scalars(self, scalars: tuple[Any, Any]) -> None:
         if self.has_alpha:

@@ -59,13 +59,13 @@ class Loop:
     scratch_bytes: int  # For each stream.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Program:
     """A strategy's answer to one problem on one GPU."""
 
     problem: Problem  # As the launches see it: perhaps transposed.
     launches: tuple[Launch, ...]
-    seconds: float
+    seconds: float  # On the device.
     scratch_bytes: int = 0
     gemm: Gemm | None = None  # Runs after the launches.
     loop: Loop | None = None

@@ -11,7 +11,8 @@ from matmill.dtypes import FLOAT32, accumulator, is_integer
 from matmill.problem import Problem
 from matmill.strategies.base import UnsuitableError
 from matmill.strategies.cpu.rates import memory_seconds, multiply_seconds
-from matmill.strategies.cuda.rates import tensor_bytes_per_clock, unsplit_peak_rate
+from matmill.strategies.cuda.costs import multiplies_per_clock
+from matmill.strategies.spec import sizes_of, spec_of
 from matmill.strategies.tensor_core.schemes import scheme_for
 
 
@@ -35,10 +36,11 @@ def floors(problem: Problem, facts: Gpu | Cpu, *, full_range: bool) -> Floors:
 def _peak_rate(problem: Problem, gpu: Gpu, full_range: bool) -> float:
     """Multiply-adds a second on the fastest units that keep the type's precision."""
     clocks = gpu.multiprocessors * gpu.clock
-    rates = [unsplit_peak_rate(problem.dtype, gpu)]
+    rates = [multiplies_per_clock(problem.dtype, gpu, on_tensor_cores=True) * clocks]
     with contextlib.suppress(UnsuitableError):
-        scheme = scheme_for(problem)
-        if gpu.capability >= (8, 0) or scheme.packed.name != "bfloat16":
-            cost = scheme.packed.itemsize * scheme.products[full_range] * scheme.parts**2
-            rates.append(tensor_bytes_per_clock(gpu) * clocks / cost)
+        spec = spec_of(problem, gpu)
+        scheme = scheme_for(spec).at(spec, sizes_of(problem))
+        if gpu.capability >= (8, 0) or scheme.packed != "bfloat16":
+            cost = scheme.packed_bytes * scheme.products[full_range] * scheme.parts**2
+            rates.append(gpu.rates.int8_tensor_lanes * clocks / cost)
     return max(rates)

@@ -13,6 +13,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from matmill.devices.cpu import in_parallel
 from matmill.devices.cuda import compiler
 from matmill.devices.cuda.cublas import Cublas
 from matmill.devices.cuda.launcher import Launcher
@@ -94,8 +95,9 @@ class CudaDevice:
         self._index = index
         total = check(driver.cuDeviceTotalMem(handle), "describing the GPU")
         self.kept_bytes = min(_MOST_KEPT_BYTES, int(total) // 16)  # Between calls, at most.
-        self._functions: dict[Kernel, Any] = {}
-        self._shared_allowed: dict[Kernel, int] = {}
+        self._kernels: dict[Kernel, tuple[Any, int]] = {}  # With the shared bytes allowed so far.
+        self._functions: dict[tuple[Kernel, int], Any] = {}  # Those ready for so many.
+        self._launcher = Launcher(self.gpu, self.current)
         self._side_streams: dict[int, list[int]] = {}
         self._loading = threading.Lock()
         self._process = os.getpid()
@@ -114,8 +116,11 @@ class CudaDevice:
             check(driver.cuCtxPopCurrent(), "releasing the GPU")
 
     def load(self, launches: Sequence[Launch], gemm: Gemm | None = None) -> Runner:
-        functions = [self._function(launch) for launch in launches]
-        run_kernels = Launcher(launches, functions, self.gpu, self.current).run
+        try:
+            functions = [self._functions[x.kernel, x.shared_bytes] for x in launches]
+        except KeyError:
+            functions = self._load_functions(launches)
+        run_kernels = self._launcher.runner(launches, functions)
         if gemm is None:
             return run_kernels
         run_gemm = self._cublas.load(gemm)
@@ -136,21 +141,28 @@ class CudaDevice:
         except (DeviceError, MemoryError):
             return False
 
-    def _function(self, launch: Launch) -> Any:
-        kernel = launch.kernel
+    def _load_functions(self, launches: Sequence[Launch]) -> list[Any]:
+        """A loaded kernel stays loaded: a captured graph may hold it."""
         with self._loading, self.current():
-            doing = f"loading {kernel.source.name}"
-            if kernel not in self._functions:
-                binary = compiler.cubin(kernel, self.gpu.architecture)
+            missing = list({launch.kernel for launch in launches} - self._kernels.keys())
+            compile_one = functools.partial(compiler.cubin, architecture=self.gpu.architecture)
+            for kernel, binary in zip(missing, in_parallel(compile_one, missing), strict=True):
+                doing = f"loading {kernel.source.name}"
                 module = check(driver.cuModuleLoadData(binary), doing)
                 function = check(driver.cuModuleGetFunction(module, kernel.name.encode()), doing)
-                self._functions[kernel] = function
-            function = self._functions[kernel]
-            if launch.shared_bytes > self._shared_allowed.get(kernel, 0):
-                key = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                check(driver.cuFuncSetAttribute(function, key, launch.shared_bytes), doing)
-                self._shared_allowed[kernel] = launch.shared_bytes
-            return function
+                self._kernels[kernel] = function, 0
+            for kernel, shared_bytes in ((x.kernel, x.shared_bytes) for x in launches):
+                function, allowed = self._kernels[kernel]
+                if shared_bytes > allowed:
+                    key = (
+                        driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    )
+                    check(
+                        driver.cuFuncSetAttribute(function, key, shared_bytes), "loading a kernel"
+                    )
+                    self._kernels[kernel] = function, shared_bytes
+                self._functions[kernel, shared_bytes] = ctypes.c_void_p.from_param(int(function))
+        return [self._functions[x.kernel, x.shared_bytes] for x in launches]
 
     @functools.cached_property
     def _pool(self) -> Any:

@@ -1,9 +1,15 @@
-"""Queues a program's kernels. Every GPU call ends here, so each microsecond counts."""
+"""Queues a program's kernels. Every GPU call ends here, so each microsecond counts.
+
+The driver is called through ctypes with packed bytes: the bindings take several times as long to
+build a launch's configuration, or a tensor map.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import struct
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,105 +17,104 @@ from typing import Any
 from cuda.bindings import driver
 
 from matmill.devices.cuda.status import check, driver_version
-from matmill.devices.program import BUFFERS, CALL, Gpu, Launch, TensorMap
+from matmill.devices.program import BUFFERS, CALL, Gpu, Launch, Runner, TensorMap
 
-_EARLY_STARTS_IN_GRAPHS = 12.3  # The driver version from which they can be captured.
+_DEPENDENT_LAUNCH_IN_GRAPHS = 12.3  # The driver version from which they can be captured.
+_CONFIGURATION = struct.Struct("7I2PI4x")  # CUlaunchConfig.
 _TENSOR_MAP_BYTES = 128
+_TensorMapRoom = ctypes.c_char * (2 * _TENSOR_MAP_BYTES)  # For one on a multiple of its size.
+_ELEMENT_TYPES = {
+    size: getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}").value
+    for size in (1, 2, 4, 8)
+}
+_ELEMENT_STEPS = array("I", [1] * 5).tobytes()
+_TENSOR_MAP_OPTIONS = (
+    driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+    driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
+    driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
+    driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
+)
+_PARAMETER_LISTS = [ctypes.c_char_p * count for count in range(16)]
+
 _pointer = ctypes.c_void_p.from_param
 
 
-@functools.cache
-def _launch_function() -> Any:
-    """cuLaunchKernelEx itself: the bindings would convert each argument again on every call."""
+def _driver_function(name: bytes) -> Any:
     legacy = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM.value  # For 0.
-    found = driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, legacy)
-    address = check(found, "finding the driver")
+    address = check(driver.cuGetProcAddress(name, 12000, legacy), "finding the driver")
     function = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
-    function.argtypes = None  # type: ignore[assignment]  # They are converted once, beforehand.
+    function.argtypes = None  # type: ignore[assignment]  # They are converted beforehand.
     return function
 
 
 class Launcher:
-    def __init__(
-        self,
-        launches: Sequence[Launch],
-        functions: Sequence[Any],
-        gpu: Gpu,
-        current: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._steps = [
-            (launch, _pointer(int(function)), launch.packed_structs())
-            for launch, function in zip(launches, functions, strict=True)
-        ]
+    """One GPU's."""
+
+    def __init__(self, gpu: Gpu, current: Callable[[], AbstractContextManager[None]]) -> None:
         self._current = current
+        self._launch = _driver_function(b"cuLaunchKernelEx")
+        self._encode = _driver_function(b"cuTensorMapEncodeTiled")
+        self._encoded = functools.lru_cache(4096)(self._encode_tensor_map)
+        # Programmatic dependent launch. It is safe because every kernel waits before it reads.
+        self._attribute = driver.CUlaunchAttribute()
+        names = driver.CUlaunchAttributeID
+        self._attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._attribute.value.programmaticStreamSerializationAllowed = 1
+        self._attributes = self._attribute.getPtr()
         self._starts_early = (
-            gpu.capability >= (9, 0) and float(driver_version()) >= _EARLY_STARTS_IN_GRAPHS
+            gpu.capability >= (9, 0) and float(driver_version()) >= _DEPENDENT_LAUNCH_IN_GRAPHS
         )
-        self._launch = _launch_function()
-        # Allocators hand out the same few addresses again and again.
-        self._arguments = functools.lru_cache(16)(self._build_arguments)
-        self._configurations = functools.lru_cache(16)(self._build_configurations)
 
-    def run(self, call: bytes, stream: int) -> None:
-        for arguments, _ in self._arguments(call, stream):
-            if self._launch(*arguments):
-                with self._current():  # It may be a new thread, or one that is on another GPU.
-                    check((self._launch(*arguments),), "launching a kernel")
+    def runner(self, launches: Sequence[Launch], functions: Sequence[Any]) -> Runner:
+        launch_kernel = self._launch
+        # An allocator hands out the same address again and again, so the last call is kept.
+        last: tuple[bytes, int, list[Any]] = b"", 0, []
 
-    def _build_arguments(self, call: bytes, stream: int) -> list[tuple[tuple[Any, ...], Any]]:
-        """For each launch, with the configuration that they point into."""
+        def run(call: bytes, stream: int) -> None:
+            nonlocal last
+            known = last
+            if known[0] != call or known[1] != stream:
+                known = last = call, stream, self._arguments(launches, functions, call, stream)
+            for arguments in known[2]:
+                if launch_kernel(*arguments):
+                    with self._current():  # It may be a new thread, or one on another GPU.
+                        check((launch_kernel(*arguments),), "launching a kernel")
+
+        return run
+
+    def _arguments(
+        self, launches: Sequence[Launch], functions: Sequence[Any], call: bytes, stream: int
+    ) -> list[Any]:
         arguments = []
-        for (launch, function, structs), configuration in zip(
-            self._steps, self._configurations(stream), strict=True
-        ):
-            values = [call, *structs]
-            if launch.tensor_maps:
-                addresses = dict(zip(BUFFERS, CALL.unpack(call), strict=False))
-                with self._current():
-                    values += [_encode(m, addresses[m.buffer]) for m in launch.tensor_maps]
-            parameters = (ctypes.c_char_p * len(values))(*values)
-            arguments.append(
-                ((_pointer(configuration.getPtr()), function, parameters, None), configuration)
-            )
+        for x, function in zip(launches, functions, strict=True):
+            values = [call, *x.structs]
+            if x.tensor_maps:
+                addresses = CALL.unpack(call)
+                for tensor in x.tensor_maps:
+                    values.append(self._encoded(tensor, addresses[BUFFERS.index(tensor.buffer)]))
+            configuration = _CONFIGURATION.pack(
+                x.blocks, x.blocks_y, 1, x.threads, x.threads_y, 1, x.shared_bytes,
+                stream, self._attributes, self._starts_early and not x.kernel.is_parent,
+            )  # fmt: skip
+            parameters = _PARAMETER_LISTS[len(values)](*values)
+            arguments.append((configuration, function, parameters, None))
         return arguments
 
-    def _build_configurations(self, stream: int) -> list[Any]:
-        return [_configuration(step[0], stream, self._starts_early) for step in self._steps]
-
-
-def _configuration(launch: Launch, stream: int, starts_early: bool) -> Any:
-    configuration = driver.CUlaunchConfig()
-    configuration.gridDimX, configuration.gridDimY = launch.blocks, launch.blocks_y
-    configuration.blockDimX, configuration.blockDimY = launch.threads, launch.threads_y
-    configuration.gridDimZ = configuration.blockDimZ = 1
-    configuration.sharedMemBytes = launch.shared_bytes
-    configuration.hStream = driver.CUstream(stream)
-    # Safe because every other kernel begins with await_earlier_kernels().
-    if starts_early and not launch.kernel.is_parent:
-        attribute = driver.CUlaunchAttribute()
-        attribute.id = (
-            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    def _encode_tensor_map(self, tensor: TensorMap, address: int) -> bytes:
+        room = _TensorMapRoom()
+        start = -ctypes.addressof(room) % _TENSOR_MAP_BYTES
+        arguments = (
+            ctypes.byref(room, start),
+            _ELEMENT_TYPES[tensor.element_bytes],
+            len(tensor.shape),
+            _pointer(address + tensor.offset),
+            array("Q", tensor.shape).tobytes(),
+            array("Q", tensor.strides).tobytes(),
+            array("I", tensor.box).tobytes(),
+            _ELEMENT_STEPS,
+            *_TENSOR_MAP_OPTIONS,
         )
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        configuration.attrs, configuration.numAttrs = [attribute], 1
-    return configuration
-
-
-@functools.lru_cache(1024)
-def _encode(tensor: TensorMap, address: int) -> bytes:
-    bits = 8 * tensor.element_bytes
-    result = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{bits}"),
-        len(tensor.shape),
-        address + tensor.offset,
-        [driver.cuuint64_t(size) for size in tensor.shape],
-        [driver.cuuint64_t(stride) for stride in tensor.strides],
-        [driver.cuuint32_t(size) for size in tensor.box],
-        [driver.cuuint32_t(1)] * len(tensor.shape),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    encoded = check(result, "describing an array to the copy engine")
-    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+        if self._encode(*arguments):
+            with self._current():
+                check((self._encode(*arguments),), "making a tensor map")
+        return room.raw[start : start + _TENSOR_MAP_BYTES]

@@ -74,7 +74,7 @@ class Emulator:
 
         def run(call: bytes, stream: int) -> None:
             for function, launch in steps:
-                values = [call, *launch.packed_structs()]
+                values = [call, *launch.structs]
                 parameters = (ctypes.c_char_p * len(values))(*values)
                 sizes = launch.blocks, launch.blocks_y, launch.threads, launch.threads_y
                 if fault := function(*sizes, launch.shared_bytes, parameters):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from matmill.devices.program import Kernel, Launch
+from matmill.devices.program import Kernel, Launch, int64s
 from matmill.problem import ceil_div
 
 _CAPACITY = 3072  # Within CUDA's 32,764 bytes of parameters.
@@ -20,5 +20,5 @@ def table_launches(addresses: NDArray[np.int64]) -> Iterator[Launch]:
     """They write a flat array of addresses at the Call's scratch."""
     for first in range(0, len(addresses), _CAPACITY):
         part = addresses[first : first + _CAPACITY]
-        structs = (first, len(part)), part.tobytes().ljust(8 * _CAPACITY, b"\0")
+        structs = int64s(first, len(part)), part.tobytes().ljust(8 * _CAPACITY, b"\0")
         yield Launch(_KERNEL, ceil_div(len(part), _THREADS), _THREADS, structs)

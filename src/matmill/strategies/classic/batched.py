@@ -9,9 +9,8 @@ from matmill.dtypes import HALVES
 from matmill.problem import VECTOR_BYTES, Matrices, Problem, alignment_of
 from matmill.strategies.base import ClassicStrategy, Program, UnsuitableError
 from matmill.strategies.classic.single import oriented_like, single
-from matmill.strategies.cuda.rates import cublas_rate
-from matmill.strategies.tensor_core.cublas import Cublas
-from matmill.strategies.tensor_core.packing import as_stored
+from matmill.strategies.spec import Layout, spec_of
+from matmill.strategies.tensor_core.cublas import Cublas, multiply_seconds
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,8 @@ class Batched(ClassicStrategy):
         if not p.a.dtype == p.b.dtype == gemm.operand_dtype:
             raise UnsuitableError(f"cuBLAS needs separate operands to be {gemm.operand_dtype}")
         on_tensor_cores = gemm.operand_dtype in HALVES or p.allows_tf32
-        a, b, out = (
-            _table(buffer, lines, on_tensor_cores)
-            for buffer, lines in (("a", p.a), ("b", p.b.T), ("out", p.out))
-        )
+        arrays = zip(("a", "b", "out"), (p.a, p.b.T, p.out), spec_of(p, gpu)[:3], strict=True)
+        a, b, out = (_table(*array, on_tensor_cores) for array in arrays)
         gemm = replace(
             gemm,
             sizes=(p.m, p.n, p.k, problem.count),
@@ -41,16 +38,16 @@ class Batched(ClassicStrategy):
             by_pointers=True,
             workspace=(0, gemm.workspace[1]),
         )
-        seconds = max(one.seconds, problem.multiplications / cublas_rate(p.dtype, gpu, False))
+        seconds = max(one.seconds, problem.multiplications * multiply_seconds(p.dtype, gpu, False))
         return Program(oriented_like(p, problem), (), seconds, gemm.workspace[1], gemm)
 
 
-def _table(buffer: str, lines: Matrices, on_tensor_cores: bool) -> GemmOperand:
+def _table(buffer: str, lines: Matrices, layout: Layout, on_tensor_cores: bool) -> GemmOperand:
     size = lines.dtype.itemsize
-    across = not as_stored(lines, size)
+    across = not layout.by_rows
     x = lines.T if across else lines
     pitch = x.row_stride or x.cols
-    if not as_stored(x, size) or pitch >= 2**31:
+    if not layout.is_pitched or pitch >= 2**31:
         raise UnsuitableError("cuBLAS needs separate matrices to have whole rows or columns")
     # It cannot see addresses that are on the device, and may take them to be aligned like this.
     assumed = VECTOR_BYTES if on_tensor_cores else alignment_of(pitch * size)

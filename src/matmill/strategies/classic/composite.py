@@ -11,7 +11,6 @@ from matmill.problem import Matrices, Problem, ceil_div, round_up
 from matmill.strategies.base import ClassicStrategy, Program, UnsuitableError
 from matmill.strategies.classic.grids import Grid, Work, check_word
 from matmill.strategies.classic.per_element import dot_seconds
-from matmill.strategies.cuda.launches import LAUNCH_SECONDS
 
 _GATHER, _MULTIPLY = range(2)  # As in composite.cu.
 _THREADS = 256
@@ -73,5 +72,5 @@ class Composite(ClassicStrategy):
             multiplying.launch(__file__, listed, a, b, (_MULTIPLY,)),
         )
         # Finding an element's place takes longer than moving it: an SM does one in two clocks.
-        copying = LAUNCH_SECONDS + 2 * elements / (gpu.multiprocessors * gpu.clock)
+        copying = gpu.rates.launch_seconds + 2 * elements / (gpu.multiprocessors * gpu.clock)
         return Program(problem, launches, copying + dot_seconds(multiplying), scratch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from matmill.devices.program import Gpu
+from matmill.devices.program import Gpu, int64s
 from matmill.problem import Problem, ceil_div
 from matmill.strategies.base import ClassicStrategy, Program, UnsuitableError
 from matmill.strategies.classic.grids import Dim, Grid, Work, check_dim
@@ -47,7 +47,7 @@ class Dynamic(ClassicStrategy):
                 launch,
                 kernel=kernel,
                 blocks=max(1, ceil_div(end - first, math.prod(grid.threads))),
-                structs=(*launch.structs, (first, end)),
+                structs=(*launch.structs, int64s(first, end)),
             )
             for first, end in zip(firsts, [*firsts[1:], count], strict=True)
         )

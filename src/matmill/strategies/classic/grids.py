@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from matmill.devices.program import Constant, Gpu, Launch
+from matmill.devices.program import Constant, Gpu, Launch, int64s
 from matmill.problem import Problem, ceil_div, round_up
 from matmill.strategies.base import ClassicStrategy, UnsuitableError
-from matmill.strategies.cuda.launches import LAUNCH_SECONDS, Split
+from matmill.strategies.cuda.launches import make_kernel, problem_struct
+from matmill.strategies.spec import spec_of
 
 Dim: TypeAlias = int | tuple[int] | tuple[int, int] | None
 Pair: TypeAlias = tuple[int, int]
@@ -131,12 +132,13 @@ class Grid:
         self, module: str, listed: bool, *structs: tuple[int, ...], **constants: Constant
     ) -> Launch:
         """Of the kernel beside `module`. It is compiled once, for the largest legal block."""
-        return Split.of(self.work.problem, 1, 1).launch(
-            Path(module).with_suffix(".cu"),
+        p, source = self.work.problem, Path(module).with_suffix(".cu")
+        constants["LISTED"] = listed
+        return Launch(
+            make_kernel(source, spec_of(p, self.gpu), self.gpu.most_threads, constants),
             self.blocks[0],
             self.threads[0],
-            {"THREADS": self.gpu.most_threads, "LISTED": listed, **constants},
-            structs=structs,
+            (problem_struct(p), *(int64s(*fields) for fields in structs)),
             shared_bytes=math.prod(self.threads) * self.work.shared_per_thread,
             blocks_y=self.blocks[1],
             threads_y=self.threads[1],
@@ -155,7 +157,7 @@ class Grid:
         starting = blocks / gpu.multiprocessors * _CLOCKS_TO_START_A_BLOCK
         clocks = max(math.prod(self.passes) * steps * step, starting)
         moving = 1.2 * self.work.problem.stored_bytes / gpu.bandwidth
-        return LAUNCH_SECONDS + max(clocks / gpu.clock, moving)
+        return gpu.rates.launch_seconds + max(clocks / gpu.clock, moving)
 
     def missed(self) -> str | None:
         """The elements that one pass leaves unfinished, in words."""

@@ -29,7 +29,7 @@ _Layout: TypeAlias = tuple[Shape, Shape, DType]
 
 @functools.lru_cache(maxsize=1024)
 def _posed(a: _Layout, b: _Layout, out: _Layout, dtype: DType) -> Problem:
-    return pose(ArraySpec(*a), ArraySpec(*b), ArraySpec(*out), dtype, False, False)
+    return Problem(*pose(ArraySpec(*a), ArraySpec(*b), ArraySpec(*out)), dtype)
 
 
 def views(problem: Problem, a: Array, b: Array, out: Array) -> tuple[Array, Array, Array]:

@@ -62,7 +62,7 @@ def _rows_as_batch(problem: Problem) -> Problem:
     def by_rows(x: Matrices) -> Matrices:
         return replace(extended(x, x.row_stride), rows=1, row_stride=0)
 
-    a, b, out = merge_batch_axes((by_rows(problem.a), extended(problem.b, 0), by_rows(problem.out)))
+    a, b, out = merge_batch_axes(by_rows(problem.a), extended(problem.b, 0), by_rows(problem.out))
     return replace(problem, a=a, b=b, out=out)
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from matmill.devices.program import Launch
+from matmill.devices.program import Gpu, Launch
 from matmill.problem import Problem
-from matmill.strategies.cuda.general import Tiling, tilings
+from matmill.strategies.cuda.general import BlockTile, block_tiles
 from matmill.strategies.cuda.launches import make_kernel
+from matmill.strategies.spec import spec_of
 
 SMALLEST_TILE = 16
 
@@ -35,23 +35,23 @@ def entry_fields(p: Problem) -> bytes:
     return _FIELDS.pack(p.m, p.n, p.k, *strides) if max(map(abs, strides)) < 2**31 else b""
 
 
-def _tiling_for(example: Problem, fields: NDArray[np.int32]) -> Tiling:
+def _tile_for(example: Problem, fields: NDArray[np.int32]) -> BlockTile:
     """The smallest tile that holds every result, up to 64."""
-    fitting = [t for t in tilings(example.sum_dtype) if min(fields[:, :2].max(), 64) <= t.side]
-    return fitting[-1] if fitting else tilings(example.sum_dtype)[0]
+    fitting = [t for t in block_tiles(example.sum_dtype) if min(fields[:, :2].max(), 64) <= t.side]
+    return fitting[-1] if fitting else block_tiles(example.sum_dtype)[0]
 
 
 def grouped_launches(
-    example: Problem, pointers: NDArray[np.int64], entries: bytes
+    example: Problem, gpu: Gpu, pointers: NDArray[np.int64], entries: bytes
 ) -> Iterator[Launch]:
     """`example` has the types of them all. Each has pointers to a, b and out, and its fields."""
     fields = np.frombuffer(entries, np.int32).reshape(len(pointers), -1)
-    tiling = _tiling_for(example, fields)
-    deepest = replace(example, a=replace(example.a, cols=int(fields[:, 2].max())))
-    constants = {**tiling.constants(deepest), "THREADS": tiling.threads, "CAPACITY": _CAPACITY}
-    constants |= {"A_WIDTH": 1, "B_WIDTH": 1, "OUT_WIDTH": 1, "SPLIT": False}
-    kernel = make_kernel(Path(__file__).with_suffix(".cu"), example, constants)
-    tiles = (-(-fields[:, :2] // tiling.side)).prod(axis=1)
+    tile = _tile_for(example, fields)
+    spec = spec_of(example, gpu)
+    constants = tile.constants(spec, tile.is_long(spec, int(fields[:, 2].max())))
+    constants |= {"A_WIDTH": 1, "B_WIDTH": 1, "CAPACITY": _CAPACITY}
+    kernel = make_kernel(Path(__file__).with_suffix(".cu"), spec, tile.threads, constants)
+    tiles = (-(-fields[:, :2] // tile.side)).prod(axis=1)
     for first in range(0, len(tiles), _CAPACITY):
         part = slice(first, first + _CAPACITY)
         ends = tiles[part].cumsum()
@@ -60,4 +60,4 @@ def grouped_launches(
         used = table[: len(ends)]
         used["pointers"], used["fields"] = pointers[part], fields[part]
         used["first_tile"] = ends - tiles[part]
-        yield Launch(kernel, int(ends[-1]), tiling.threads, (table.tobytes(),))
+        yield Launch(kernel, int(ends[-1]), tile.threads, (table.tobytes(),))

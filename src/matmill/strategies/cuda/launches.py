@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from matmill.devices.program import Constant, Gpu, Kernel, Launch
+from matmill.devices.program import Constant, Kernel, Launch, int64s
 from matmill.dtypes import accumulator, scaling_dtype
-from matmill.problem import Problem, ceil_div, merge_batch_axes, round_up
+from matmill.problem import Problem, ceil_div, round_up
+from matmill.strategies.spec import Spec
 
-LAUNCH_SECONDS = 2e-6  # What the device takes over a kernel that does nothing.
 MOST_BLOCKS = 2**31 - 1
 SPLITS = range(1, 65537)
 
@@ -32,125 +30,80 @@ def check_setting(name: str, value: Any, allowed: Any) -> None:
         raise ValueError(f"{name}={value!r} is not possible: use {choices}, or None")
 
 
-def simplified(problem: Problem) -> Problem:
-    """With shared operands folded in; and since kernels store along rows, a row-major result."""
-    problem = _fold_rows(_fold_rows(problem).transposed()).transposed()
-    return problem if problem.out.is_row_major or problem.n == 1 else problem.transposed()
-
-
-def _fold_rows(problem: Problem) -> Problem:
-    """Where matrices that share a B follow each other row on row, they are one tall matrix."""
-    a, b, out = problem.a, problem.b, problem.out
-    for axis in reversed(range(len(problem.batch))):
-        size, steps = problem.batch[axis], (a.batch_strides[axis], out.batch_strides[axis])
-        follows = a.rows == 1 or steps == (a.rows * a.row_stride, a.rows * out.row_stride)
-        if size > 1 and not b.batch_strides[axis] and follows:
-            a_step, out_step = steps if a.rows == 1 else (a.row_stride, out.row_stride)
-            batch = (*problem.batch[:axis], 1, *problem.batch[axis + 1 :])
-            a = replace(a, rows=a.rows * size, row_stride=a_step, batch=batch)
-            out = replace(out, rows=a.rows, row_stride=out_step, batch=batch)
-            a, b, out = merge_batch_axes([a, replace(b, batch=batch), out])
-            return _fold_rows(replace(problem, a=a, b=b, out=out))
-    return problem
-
-
-@dataclass(frozen=True)
-class Split:
-    """K in `count` parts of `length`, each summed by other blocks."""
-
-    problem: Problem
-    count: int
-    length: int
-
-    @classmethod
-    def of(cls, problem: Problem, wanted: int, step: int) -> Split:
-        """At most `wanted` parts, none empty, each a whole number of steps."""
-        length = max(step, round_up(ceil_div(problem.k, wanted), step))
-        return cls(problem, max(1, ceil_div(problem.k, length)), length)
-
-    @property
-    def scratch_bytes(self) -> int:
-        """For the partial sums, which lie at the start of the scratch."""
-        p = self.problem
-        partials = self.count * p.count * p.m * p.n * p.sum_dtype.itemsize
-        return round_up(partials, 256) if self.count > 1 else 0
-
-    def seconds(self, gpu: Gpu) -> float:
-        """What splitting adds."""
-        return (
-            1.5 * LAUNCH_SECONDS + 2 * self.scratch_bytes / gpu.bandwidth if self.count > 1 else 0.0
-        )
-
-    def launch(
-        self,
-        source: Path,
-        blocks: int,
-        threads: int,
-        constants: Mapping[str, Constant],
-        out_width: int = 1,
-        **rest: Any,
-    ) -> Launch:
-        """A kernel that takes a Problem (then `rest`'s structs) and stores by epilogue.cuh."""
-        p, is_split = self.problem, self.count > 1
-        # Partial sums are neither scaled nor cast, so one kernel serves every such option.
-        shown = replace(p, has_alpha=False, has_beta=False) if is_split else p
-        stores = {"SPLIT": is_split, "OUT_WIDTH": 1 if is_split else p.out.vector_width(out_width)}
-        kernel = make_kernel(source, shown, {**stores, "THREADS": threads, **constants})
-        structs = (self.fields(), *rest.pop("structs", ()))
-        return Launch(kernel, min(blocks, MOST_BLOCKS), threads, structs, **rest)
-
-    def fields(self) -> tuple[int, ...]:
-        p = self.problem
-        strides = (
-            s
-            for x in (p.a, p.b, p.out)
-            for s in (x.row_stride, x.col_stride, *x.batch_strides, x.end)
-        )
-        return (p.m, p.n, p.k, p.count, self.count, self.length, *p.batch, *strides)
-
-    def combine(self) -> tuple[Launch, ...]:
-        """The launch that adds the parts, if there are several."""
-        if self.count == 1:
-            return ()
-        p = self.problem
-        lanes = 32 if self.count > 32 else 1
-        constants = {"SPLIT": False, "OUT_WIDTH": 1, "THREADS": _COMBINE_THREADS, "LANES": lanes}
-        any_operands = replace(p, a=replace(p.a, dtype=p.dtype), b=replace(p.b, dtype=p.dtype))
-        kernel = make_kernel(Path(__file__).with_name("combine.cu"), any_operands, {**constants})
-        blocks = ceil_div(p.count * p.m * p.n * lanes, _COMBINE_THREADS)
-        return (Launch(kernel, blocks, _COMBINE_THREADS, (self.fields(),)),)
-
-
-def splits_to_try(
-    problem: Problem, asked: int | None, step: int, tiles: int, resident: int
-) -> list[Split]:
-    """What was asked for; or no split, and those that fill the card or a share of it."""
-    wanted = [asked] if asked else sorted({1, *(max(1, resident // d // tiles) for d in (1, 2, 4))})
-    return [Split.of(problem, count, step) for count in wanted]
-
-
-def dealt_evenly(problem: Problem, tile: tuple[int, int], tiles: int, resident: int) -> int:
-    """How many blocks should take tiles in turn, so that none gets only a batch's edge tiles."""
-    each_matrix = ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
-    has_edges = problem.m % tile[0] or problem.n % tile[1]
-    if tiles < 8 * resident or each_matrix > resident or not has_edges:
-        return min(tiles, resident)
-    return next(n for n in range(resident, 0, -1) if math.gcd(n, each_matrix) == 1)
-
-
-def make_kernel(source: Path, problem: Problem, constants: Mapping[str, Constant]) -> Kernel:
-    common = scaling_dtype(problem.dtype, problem.out.dtype)
+def make_kernel(
+    source: Path,
+    spec: Spec,
+    threads: int,
+    constants: Mapping[str, Constant],
+    *,
+    out_width: int = 1,
+    is_split: bool = False,
+) -> Kernel:
+    """One that takes a Problem, and stores by epilogue.cuh in runs of up to `out_width`."""
+    common = scaling_dtype(spec.dtype, spec.out.dtype)
     shared: dict[str, Constant] = {
-        "A": problem.a.dtype,
-        "B": problem.b.dtype,
-        "Out": problem.out.dtype,
-        "Result": np.dtype(np.int64) if problem.modulus else problem.dtype,
-        "Sum": problem.sum_dtype,
+        "A": spec.a.dtype,
+        "B": spec.b.dtype,
+        "Out": spec.out.dtype,
+        "Result": "int64" if spec.is_modular else spec.dtype,
+        "Sum": spec.sum_dtype,
         "Common": common,
         "Scale": accumulator(common),
-        "MODULAR": bool(problem.modulus),
-        "HAS_ALPHA": problem.has_alpha,
-        "HAS_BETA": problem.has_beta,
-        "BATCH_RANK": len(problem.batch),
+        "MODULAR": spec.is_modular,
+        # Partial sums are not scaled, so one kernel serves with and without.
+        "HAS_ALPHA": spec.has_alpha and not is_split,
+        "HAS_BETA": spec.has_beta and not is_split,
+        "BATCH_RANK": spec.batch_rank,
+        "SPLIT": is_split,
+        "OUT_WIDTH": 1 if is_split else spec.out.vector_width(out_width),
+        "THREADS": threads,
     }
     return Kernel(source, tuple({**shared, **constants}.items()))
+
+
+def problem_struct(p: Problem, splits: int = 1, split_length: int = 0) -> bytes:
+    """`Problem` in problem.cuh."""
+    a, b, out = p.a, p.b, p.out
+    return int64s(
+        p.m, p.n, p.k, p.count, splits, split_length or p.k, *p.batch,
+        a.row_stride, a.col_stride, *a.batch_strides, a.end,
+        b.row_stride, b.col_stride, *b.batch_strides, b.end,
+        out.row_stride, out.col_stride, *out.batch_strides, out.end,
+    )  # fmt: skip
+
+
+class SplitK:
+    """K in at most `wanted` parts, each a whole number of steps, which other blocks sum."""
+
+    __slots__ = ("combine", "count", "problem_struct", "scratch_bytes")
+
+    def __init__(self, p: Problem, spec: Spec, wanted: int, step: int) -> None:
+        length = step * -(-p.k // (wanted * step)) or step
+        self.count = -(-p.k // length) or 1
+        self.problem_struct = problem_struct(p, self.count, length)
+        self.scratch_bytes = 0  # For the partial sums, which lie at the start of the scratch.
+        self.combine: tuple[Launch, ...] = ()  # The launch that adds them.
+        if self.count > 1:
+            results, lanes = p.count * p.m * p.n, 32 if self.count > 32 else 1
+            kernel, size = _combine_kernel(spec, lanes)
+            blocks = ceil_div(results * lanes, _COMBINE_THREADS)
+            self.scratch_bytes = round_up(self.count * results * size, 256)
+            self.combine = (Launch(kernel, blocks, _COMBINE_THREADS, (self.problem_struct,)),)
+
+
+@functools.lru_cache(1024)
+def _combine_kernel(spec: Spec, lanes: int) -> tuple[Kernel, int]:
+    """With the size of a partial sum. It reads no operand, so one serves every type of those."""
+    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype, "LANES": lanes}
+    source = Path(__file__).with_name("combine.cu")
+    return make_kernel(source, spec, _COMBINE_THREADS, constants), spec.sum_dtype.itemsize
+
+
+def persistent_blocks(p: Problem, rows: int, cols: int, tiles: int, resident: int) -> int:
+    """How many blocks should take tiles in turn, so that none gets only a batch's edge tiles."""
+    if tiles < 8 * resident:
+        return min(tiles, resident)
+    each_matrix = ceil_div(p.m, rows) * ceil_div(p.n, cols)
+    if each_matrix > resident or not (p.m % rows or p.n % cols):
+        return resident
+    return next(n for n in range(resident, 0, -1) if math.gcd(n, each_matrix) == 1)

@@ -7,8 +7,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from matmill.devices.program import Constant
+from matmill.dtypes import DType
 from matmill.problem import (
     SECTOR_BYTES,
     VECTOR_BYTES,
@@ -17,8 +19,9 @@ from matmill.problem import (
     dense_strides,
     round_up,
 )
+from matmill.strategies.base import UnsuitableError
 
-LONGEST_PATCH = 8
+LONGEST_REGISTER_TILE = 8
 
 
 class Order(IntEnum):
@@ -30,26 +33,59 @@ class Order(IntEnum):
     SHARED = 3  # One matrix for them all.
 
 
+class Storage(NamedTuple):
+    """How a batch of tiny matrices lies in memory, whatever its length."""
+
+    dtype: DType
+    rows: int
+    cols: int  # The contiguous axis, where there is one.
+    crosses_axes: bool  # Whether a group may run on from the last batch axis into the others.
+    order: Order  # Where it is not moved as one run.
+    run_alignment: int  # In bytes, where it is DENSE; else 0.
+    alignment: int  # In bytes, of its lines, or of four neighbours in the batch.
+    has_whole_lines: bool
+    has_whole_batch: bool  # Neighbours in the batch are neighbours in memory.
+
+
+def storage_of(x: Matrices, crosses_axes: bool) -> Storage:
+    size, steps = x.dtype.itemsize, x.batch_strides
+    walked = slice(None if crosses_axes else -1, None)
+    order = Order.BY_ELEMENT if 0 < abs(steps[-1]) < abs(x.col_stride) else Order.BY_MATRIX
+    if abs(x.row_stride if order == Order.BY_ELEMENT else steps[-1]) * size >= 2**31:
+        raise UnsuitableError("it counts some strides in 32 bits")  # See `move` in tiny.cu.
+
+    def aligned(*strides: int) -> int:
+        return math.gcd(x.alignment, size * math.gcd(*strides))
+
+    is_whole = (x.row_stride, x.col_stride) == (x.cols * (x.rows > 1), x.cols > 1)
+    is_dense = is_whole and steps[walked] == dense_strides(x.batch[walked], x.rows * x.cols)
+    if x.col_stride == 1:
+        alignment = aligned(x.cols, x.row_stride, *steps)
+    else:
+        alignment = aligned(4, x.batch[-1], x.row_stride, x.col_stride, *steps[:-1])
+    return Storage(
+        x.dtype,
+        x.rows,
+        x.cols,
+        crosses_axes,
+        order if any(steps[walked]) else Order.SHARED,
+        is_dense * aligned(*() if crosses_axes else steps[:-1]),
+        alignment if x.col_stride == 1 or steps[-1] == 1 else size,
+        x.col_stride == 1,
+        steps[-1] == 1,
+    )
+
+
 @dataclass(frozen=True)
 class Staging:
-    x: Matrices  # With its contiguous axis last.
-    crosses_axes: bool  # Whether a group may run on from the last batch axis into the others.
+    x: Storage
     padded: bool = False
     is_operand: bool = False
     realigned: bool = False  # Each line is moved by itself, and begins a word.
 
-    @functools.cached_property
+    @property
     def order(self) -> Order:
-        x = self.x
-        walked = slice(None if self.crosses_axes else -1, None)
-        if not any(x.batch_strides[walked]):
-            return Order.SHARED
-        dense = dense_strides(x.batch[walked], x.rows * x.cols)
-        whole = (x.row_stride, x.col_stride) == (x.cols * (x.rows > 1), int(x.cols > 1))
-        if whole and x.batch_strides[walked] == dense and not self.realigned:
-            return Order.DENSE
-        innermost = abs(x.batch_strides[-1])
-        return Order.BY_ELEMENT if 0 < innermost < abs(x.col_stride) else Order.BY_MATRIX
+        return Order.DENSE if self.x.run_alignment and not self.realigned else self.x.order
 
     @property
     def is_ragged(self) -> bool:
@@ -57,20 +93,20 @@ class Staging:
         x = self.x
         if not self._bytes(1) < 4 < self._bytes(x.cols):
             return False
-        has_gaps = self.order != Order.DENSE and x.col_stride == 1
+        has_gaps = self.order != Order.DENSE and x.has_whole_lines
         is_read_singly = self._bytes(1) == 1 and x.cols % 4 > 0
         return is_read_singly or (has_gaps and self._bytes(self._aligned_width) < 4)
 
     @functools.cached_property
-    def is_loose(self) -> bool:
+    def is_unaligned(self) -> bool:
         """Whether it is loaded as the words that hold it, since it is not aligned even to those."""
-        by_lines = self.realigned and self.x.col_stride == 1
+        by_lines = self.realigned and self.x.has_whole_lines
         has_runs = self.order == Order.DENSE or self.is_scattered or by_lines
         return self.is_operand and has_runs and self._bytes(self._aligned_width) < 4
 
     @functools.cached_property
     def copy_width(self) -> int:
-        if not self.is_loose:
+        if not self.is_unaligned:
             return self._aligned_width
         run = 4 if self.is_scattered else 0 if self.order == Order.DENSE else self._length
         return alignment_of(self._bytes(run)) // self.x.dtype.itemsize
@@ -84,20 +120,14 @@ class Staging:
     def _aligned_width(self) -> int:
         x = self.x
         if self.order == Order.DENSE:
-            steps = () if self.crosses_axes else x.batch_strides[:-1]
-        elif x.col_stride == 1:
-            steps = (x.cols, x.row_stride, *x.batch_strides)
-        elif self.is_scattered:
-            steps = (4, x.batch[-1], x.row_stride, x.col_stride, *x.batch_strides[:-1])
-        else:
-            return 1
-        return alignment_of(x.alignment, *map(self._bytes, steps)) // x.dtype.itemsize
+            return x.run_alignment // x.dtype.itemsize
+        return x.alignment // x.dtype.itemsize if x.has_whole_lines or self.is_scattered else 1
 
     @property
     def is_scattered(self) -> bool:
         """Whether one load may take a narrow element for each of several matrices."""
-        is_across = self.order == Order.BY_ELEMENT and self.x.batch_strides[-1] == 1
-        return is_across and self._bytes(1) < 4 and self.is_operand and not self.crosses_axes
+        is_across = self.order == Order.BY_ELEMENT and self.x.has_whole_batch
+        return is_across and self._bytes(1) < 4 and self.is_operand and not self.x.crosses_axes
 
     @functools.cached_property
     def line_pitch(self) -> int:
@@ -128,12 +158,6 @@ class Staging:
         return elements * self.x.dtype.itemsize
 
     @property
-    def lap_bytes(self) -> int:
-        """The stride along which a thread steps: see `move` in tiny.cu."""
-        far = self.x.row_stride if self.order == Order.BY_ELEMENT else self.x.batch_strides[-1]
-        return abs(self._bytes(far))
-
-    @property
     def bytes_each(self) -> int:
         return 0 if self.order == Order.SHARED else self._bytes(self.matrix_pitch)
 
@@ -143,19 +167,19 @@ class Staging:
         size = self.x.rows * self._length
         if self.order != Order.BY_ELEMENT:
             return self.copy_width // math.gcd(self.copy_width, size)
-        # Of large matrices, half a sector leaves room for more blocks. Loose bytes would often
+        # Of large matrices, half a sector leaves room for more blocks. Unaligned bytes would often
         # read two sectors for it, so they do that only where a whole one would hardly fit.
-        largest_whole = 1024 if self.is_loose and self._bytes(1) == 1 else 384
+        largest_whole = 1024 if self.is_unaligned and self._bytes(1) == 1 else 384
         is_halved = self.is_operand and size > largest_whole
         return (SECTOR_BYTES >> is_halved) // self.x.dtype.itemsize
 
     def room(self, group: int) -> int:
-        """Elements, with space for the last patch to overhang."""
-        overhang = LONGEST_PATCH * (self.line_pitch + 1)
+        """Elements, with space for the last register tile to overhang."""
+        overhang = LONGEST_REGISTER_TILE * (self.line_pitch + 1)
         return round_up(self._start(group - 1) + self.matrix_pitch + overhang, VECTOR_BYTES)
 
     def shared_bytes(self, group: int) -> int:
-        tabulated = self.crosses_axes and self.order in (Order.BY_MATRIX, Order.BY_ELEMENT)
+        tabulated = self.x.crosses_axes and self.order in (Order.BY_MATRIX, Order.BY_ELEMENT)
         return self._bytes(self.room(group)) + round_up(8 * (group if tabulated else 1), 16)
 
     def read_width(self, most: int) -> int:
@@ -183,7 +207,7 @@ class Staging:
         return {
             f"{name}_ORDER": int(self.order),
             f"{name}_COPY": self.copy_width,
-            f"{name}_LOOSE": self.is_loose,
+            f"{name}_LOOSE": self.is_unaligned,
             f"{name}_LINE_PITCH": self.line_pitch,
             f"{name}_MATRIX_PITCH": self.matrix_pitch,
             f"{name}_SKEW": self._skew,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from matmill.devices.program import Constant, Gpu, Kernel, Launch
+from matmill.devices.program import Constant, Gpu, Kernel, Launch, int64s
 from matmill.problem import VECTOR_BYTES, ArraySpec, ceil_div
 
 _THREADS = 256
@@ -49,7 +49,7 @@ def extremes_launch(spec: ArraySpec, gpu: Gpu) -> Launch:
 
 def misfit_launch(spec: ArraySpec, least: int, most: int, modulus: int, gpu: Gpu) -> Launch:
     """Judges the dense `a` and `b`. Each block writes how far from the end its first misfit is."""
-    rule = least, most - (most >> 63 << 64), modulus
+    rule = int64s(least, most - (most >> 63 << 64), modulus)
     return _walk("misfit.cu", [(math.prod(spec.shape), 0, 0)], {"Source": spec.dtype}, gpu, rule)
 
 
@@ -58,7 +58,7 @@ def _walk(
     axes: Sequence[tuple[int, int, int]],
     constants: Mapping[str, Constant],
     gpu: Gpu,
-    *structs: tuple[int, ...],
+    *structs: bytes,
 ) -> Launch:
     sizes, source_strides, target_strides = zip(*axes or [(1, 0, 0)], strict=True)
     count = math.prod(sizes)
@@ -66,5 +66,5 @@ def _walk(
         Kernel(Path(__file__).with_name(name), (*constants.items(), ("RANK", len(sizes)))),
         blocks=min(ceil_div(count, _THREADS), _BLOCKS_PER_SM * gpu.multiprocessors),
         threads=_THREADS,
-        structs=((count, *sizes, *source_strides, *target_strides), *structs),
+        structs=(int64s(count, *sizes, *source_strides, *target_strides), *structs),
     )

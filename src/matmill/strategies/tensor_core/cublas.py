@@ -2,132 +2,183 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from matmill.devices.program import Gemm, GemmOperand, Gpu, Launch
-from matmill.dtypes import FLOAT32, HALVES, is_integer
+from matmill.devices.program import Gemm, GemmOperand, Gpu, Kernel, Launch, int64s
+from matmill.dtypes import FLOAT32, HALVES, DType, is_integer
 from matmill.problem import VECTOR_BYTES, Problem, ceil_div, round_up
-from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
-from matmill.strategies.cuda.launches import LAUNCH_SECONDS, Split, simplified
-from matmill.strategies.cuda.rates import bytes_in_turn, cublas_rate, overlapped
-from matmill.strategies.tensor_core.packing import Packing, Planes, as_stored
+from matmill.strategies.base import Program, UnsuitableError
+from matmill.strategies.cuda.costs import Traffic, multiplies_per_clock, overlapped
+from matmill.strategies.cuda.launches import make_kernel, problem_struct
+from matmill.strategies.spec import Sizes, Spec
+from matmill.strategies.tensor_core.packing import (
+    Packer,
+    Packing,
+    Planes,
+    check_sizes,
+    planes_in_place,
+)
 from matmill.strategies.tensor_core.schemes import Scheme
+from matmill.strategies.tuned import Family, TunedStrategy, Variant, call_seconds, host_seconds
 
 _THREADS = 256
-_LONGEST_TRUNCATED_SUM = 64  # As in floats.cuh.
+_LONGEST_TRUNCATED_SUM = 64  # As for our own kernels.
 
 
 @dataclass(frozen=True)
-class Cublas(KernelStrategy):
+class Cublas(TunedStrategy):
     """One cuBLAS call (single, strided or by pointers), with reduced-precision sums off."""
 
     name = "cublas"
     summary = "NVIDIA's cuBLAS"
 
-    def _program(self, problem: Problem, gpu: Gpu) -> Program:
-        if not gpu.has_cublas:
+    def _family(self, spec: Spec) -> Family:
+        if not spec.gpu.has_cublas:
             raise UnsuitableError("cuBLAS cannot be loaded here")
-        if is_integer(problem.dtype):
+        if is_integer(spec.dtype):
             raise UnsuitableError("cuBLAS multiplies only floats")
-        p = simplified(problem)
-        follows = p.out.batch_strides == (p.m * p.out.row_stride,)
-        may_stack = p.count > 1 and follows and p.b.distinct == 1 and p.a.distinct == p.count
-        ways = (_program(p, gpu, stacks) for stacks in {False, may_stack})
-        return min(ways, key=lambda program: program.seconds)
+        out = spec.out
+        # Listed pointers must be aligned.
+        is_aligned = spec.batch_rank == 1 or out.alignment >= VECTOR_BYTES
+        if out.dtype != spec.dtype or not (out.is_pitched and is_aligned):
+            raise UnsuitableError("cuBLAS needs an out of the result's type, with whole rows")
+        return _Family(spec)
 
 
-def _program(p: Problem, gpu: Gpu, stacks: bool) -> Program:
+class _Family(Family):
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
+
+    def variants(self, sizes: Sizes) -> list[Variant]:
+        check_sizes(sizes)
+        m, n, k, count, a_count, b_count = sizes
+        is_short = k <= _LONGEST_TRUNCATED_SUM
+        ways: list[Variant] = [self._variant(is_short, min(m, n, k) >= 128, False)]
+        if self._spec.out_is_stacked and b_count == 1 and a_count == count:
+            ways.append(self._variant(is_short, min(m * count, n, k) >= 128, True))
+        return ways
+
+
+class _Variant(Variant):
     """With `stacks`, a batch that shares B is repacked as one tall matrix."""
-    operand = p.dtype
-    # Its tensor cores' long sums drift by more than a float32 result allows.
-    may_drift = p.allows_tf32 or p.k <= _LONGEST_TRUNCATED_SUM
-    if p.dtype == FLOAT32 and p.a.dtype == p.b.dtype and p.a.dtype in HALVES and may_drift:
-        operand = p.a.dtype
-    if operand.name == "bfloat16" and gpu.capability < (8, 0):
-        raise UnsuitableError("cuBLAS has bfloat16 only from sm_80")
-    by_pointers = len(p.batch) > 1
-    # Large halves are several times slower unaligned, and listed pointers must be aligned.
-    is_large = min(p.m * p.count**stacks, p.n, p.k) >= 128
-    repays = operand in HALVES and is_large and p.k % 8 == 0 and as_stored(p.out)
-    alignment = VECTOR_BYTES if repays or by_pointers else operand.itemsize
-    out = as_stored(p.out, alignment if by_pointers else p.out.dtype.itemsize)
-    if p.out.dtype != p.dtype or out is None:
-        raise UnsuitableError("cuBLAS needs an out of the result's type, with whole rows")
-    ready = p.a.dtype == operand and not stacks, p.b.dtype == operand
-    packing = Packing.of(p, Scheme(operand, (1, 1), ready), gpu, True, alignment)
-    if max(packing.a.pitch, packing.b.pitch, out.pitch) >= 2**31:
-        raise UnsuitableError("cuBLAS counts strides in 32 bits")
 
-    whole = Split.of(p, 1, 1)
-    launches = packing.launches(whole)
-    table = packing.spill_offset
-    workspace = table + round_up(24 * p.count, 256) * by_pointers
-    if by_pointers:
-        launches += (_list_pointers(packing, whole, table),)
+    def __init__(self, spec: Spec, is_short: bool, is_large: bool, stacks: bool) -> None:
+        self.name, self._stacks = "stacked" if stacks else "as it is", stacks
+        a, b, operand = spec.a, spec.b, spec.dtype
+        # Its tensor cores' long sums drift by more than a float32 result allows.
+        may_drift = spec.allows_tf32 or is_short
+        if spec.dtype == FLOAT32 and a.dtype == b.dtype and a.dtype in HALVES and may_drift:
+            operand = a.dtype
+        if operand.name == "bfloat16" and spec.gpu.capability < (8, 0):
+            raise UnsuitableError("cuBLAS has bfloat16 only from sm_80")
+        self._operand, self._by_pointers = operand, spec.batch_rank > 1
+        # Large halves are several times slower unaligned. It also counts the length of a line.
+        has_whole_lines = all(x.length_divisor >= 8 for x in (a, b) if x.by_rows)
+        may_align = operand in HALVES and has_whole_lines and spec.out.alignment >= VECTOR_BYTES
+        aligns = self._by_pointers or (may_align and is_large)
+        ready = a.dtype == operand and not stacks, b.dtype == operand
+        scheme = Scheme(operand.name, operand.itemsize, (1, 1), ready)
+        self._packer = Packer(spec, scheme, True, VECTOR_BYTES if aligns else 1)
+        unpacked = [
+            x for x, here in zip(spec[:3], (*self._packer.in_place, True), strict=True) if here
+        ]
+        is_unaligned = any(x.alignment < VECTOR_BYTES for x in unpacked)
+        is_unaligned |= operand in HALVES and not has_whole_lines
+        self.cost = _Cost(self._packer, operand, is_unaligned, stacks)
 
-    def described(name: str, planes: Planes, entry: int) -> GemmOperand:
-        buffer, offset = (name, 0) if planes.in_place else ("scratch", planes.offset)
-        if by_pointers:
-            buffer, offset = "scratch", table + 8 * entry * p.count
-        size = (p.dtype if name == "out" else operand).itemsize
-        stride = planes.matrix_stride * planes.index[0] // size
-        return GemmOperand(buffer, offset, planes.pitch // size, stride, planes.across)
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        packer, by_pointers = self._packer, self._by_pointers
+        packing, out = Packing(packer, p, 0), planes_in_place(p.out, True)
+        if max(packing.a.pitch, packing.b.pitch, out.pitch) >= 2**31:
+            raise UnsuitableError("cuBLAS counts strides in 32 bits")
+        launches, table = [], packing.end
+        if packer.launches or by_pointers:
+            structs = problem_struct(p), packing.struct()
+            launches = packing.launches(structs)
+            if by_pointers:
+                blocks = ceil_div(p.count, _THREADS)
+                launches.append(
+                    Launch(self.kernel(True), blocks, _THREADS, (*structs, int64s(table)))
+                )
 
-    # What NVIDIA recommends for Hopper and later, and for earlier cards.
-    workspace_bytes = (32 if gpu.capability >= (9, 0) else 4) << 20
-    gemm = Gemm(
-        (p.m * p.count, p.n, p.k, 1) if stacks else (p.m, p.n, p.k, p.count),
-        (described("a", packing.a, 0), described("b", packing.b, 1), described("out", out, 2)),
-        operand,
-        p.dtype,
-        by_pointers,
-        p.allows_tf32,
-        p.has_alpha or p.has_beta,
-        (workspace, workspace_bytes),
-    )
-    seconds = 2.6 * LAUNCH_SECONDS + packing.seconds(True) + _seconds(p, gemm, gpu)
-    return Program(p, launches, seconds, workspace + workspace_bytes, gemm)
+        def described(
+            entry: int, name: str, planes: Planes, size: int, across: bool
+        ) -> GemmOperand:
+            buffer, offset = ("scratch", planes.offset) if planes.scratch_bytes else (name, 0)
+            if by_pointers:
+                buffer, offset = "scratch", table + 8 * entry * p.count
+            stride = planes.matrix_stride * planes.index[0] // size
+            return GemmOperand(buffer, offset, planes.pitch // size, stride, across)
 
-
-def _list_pointers(packing: Packing, whole: Split, table: int) -> Launch:
-    source, blocks = (
-        Path(__file__).with_name("pointers.cu"),
-        ceil_div(whole.problem.count, _THREADS),
-    )
-    structs = packing.fields(), (table,)
-    return whole.launch(source, blocks, _THREADS, packing.constants(), structs=structs)
-
-
-def _seconds(p: Problem, gemm: Gemm, gpu: Gpu) -> float:
-    m, n, k, count = gemm.sizes
-    halves = gemm.operand_dtype in HALVES
-    size, is_vector = gemm.operand_dtype.itemsize, min(m, n) == 1
-    is_unaligned = any(x.pitch * size % VECTOR_BYTES for x in gemm.operands)
-    if halves and k % 8:  # It also counts the length of a line, whatever the pitch.
-        is_unaligned |= not all(x.across for x in gemm.operands[:2])
-    tile, overhead = (64, 63) if halves else (32, 20 if size == 4 else 12)
-    side = 64 if min(m, n) > tile and (m % 8 or n % 8) else tile
-    padded = count * round_up(m, side) * round_up(n, side) * (round_up(k, tile // 4) + overhead)
-    if is_vector:  # It has kernels of their own for vectors.
-        padded //= 5
-    rate = cublas_rate(gemm.operand_dtype, gpu, p.allows_tf32)
-    if is_unaligned and halves:
-        rate /= 4.5 if all(x.pitch % 2 == 0 for x in gemm.operands) else 6.7
-    elif is_unaligned and gemm.operand_dtype.name == "float64":
-        rate /= 1.2
-    storing = 1.2 if is_unaligned and size == 4 else 0.17 * is_unaligned
-    moving = (1.02 * bytes_in_turn(p, gpu) + storing * p.out.stored_bytes) / gpu.bandwidth
-    each_matrix = 830 * count / gpu.multiprocessors / gpu.clock
-    long_sum = 0.075e-6 * math.sqrt(k)
-    if count > 1 and not is_vector:  # In a batch it does not split K.
-        long_sum += (
-            k * (18 if halves and is_unaligned else 2.4 if halves else 2.1 * size) / gpu.clock
+        workspace = table + round_up(24 * p.count, 256) * by_pointers
+        # What NVIDIA recommends for Hopper and later, and for earlier cards.
+        workspace_bytes = (32 if packer.spec.gpu.capability >= (9, 0) else 4) << 20
+        size = self._operand.itemsize
+        gemm = Gemm(
+            (p.m * p.count, p.n, p.k, 1) if self._stacks else (p.m, p.n, p.k, p.count),
+            (
+                described(0, "a", packing.a, size, packer.across[0]),
+                described(1, "b", packing.b, size, packer.across[1]),
+                described(2, "out", out, p.dtype.itemsize, False),
+            ),
+            self._operand,
+            p.dtype,
+            by_pointers,
+            p.allows_tf32,
+            p.has_alpha or p.has_beta,
+            (workspace, workspace_bytes),
         )
-    times = padded / rate, moving, each_matrix, long_sum
-    if halves and count == 1:  # Without reduced-precision sums it has fewer ways to split K.
-        return 1.1 * overlapped(*times)
-    if halves or gemm.operand_dtype.name in ("float64", "complex128"):  # Deeper pipelines.
-        return (overlapped(*times) + max(times)) / 2
-    return overlapped(*times)
+        return Program(p, tuple(launches), seconds, workspace + workspace_bytes, gemm)
+
+    def _make_kernel(self, form: bool) -> Kernel:
+        """It lists the matrices' addresses."""
+        source = Path(__file__).with_name("pointers.cu")
+        return make_kernel(source, self._packer.spec, _THREADS, self._packer.constants)
+
+
+def multiply_seconds(dtype: DType, gpu: Gpu, allows_tf32: bool) -> float:
+    """On large aligned products."""
+    rates, clocks = gpu.rates, gpu.multiprocessors * gpu.clock
+    if dtype in HALVES or (allows_tf32 and gpu.capability >= (8, 0)):
+        size = dtype.itemsize * (2 if dtype.kind == "c" else 1)
+        return rates.cublas_half_issue * size / (rates.int8_tensor_lanes * clocks)
+    issue = rates.cublas_float64_issue if dtype.char in "dD" else rates.cublas_float32_issue
+    return issue / (multiplies_per_clock(dtype, gpu, on_tensor_cores=True) * clocks)
+
+
+class _Cost:
+    def __init__(self, packer: Packer, operand: DType, is_unaligned: bool, stacks: bool) -> None:
+        spec, gpu, rates = packer.spec, packer.spec.gpu, packer.spec.gpu.rates
+        is_half = operand in HALVES
+        self._gpu, self._stacks, self._packing = gpu, stacks, packer.seconds
+        self._tile = 64 if is_half else 32
+        self._epilogue = rates.cublas_half_epilogue if is_half else rates.cublas_float_epilogue
+        self._multiply = multiply_seconds(operand, gpu, spec.allows_tf32)
+        chain = rates.cublas_chain_clocks
+        if is_half and is_unaligned:
+            self._multiply *= rates.cublas_unaligned_half_issue
+            chain = rates.cublas_unaligned_chain_clocks
+        self._chain = chain * operand.itemsize / gpu.clock
+        out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
+        self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
+        self._host = host_seconds(rates, packer.launches + (spec.batch_rank > 1), uses_cublas=True)
+
+    def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
+        m, n, k, count, a_count, b_count = sizes
+        gpu, tile, (serial, a_each, b_each) = self._gpu, self._tile, self._packing
+        serial += gpu.rates.cublas_seconds + k * (a_count * m * a_each + b_count * n * b_each)
+        if self._stacks:
+            m, count = m * count, 1
+        padded = count * (m + -m % tile) * (n + -n % tile) * (k + self._epilogue)
+        long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
+        if m == 1 or n == 1:  # It has kernels of their own for vectors.
+            padded /= 5
+        elif count > 1:  # In a batch it does not split K.
+            long_sum += k * self._chain
+        each_matrix = gpu.rates.cublas_matrix_clocks * count / (gpu.multiprocessors * gpu.clock)
+        moving = self._traffic.seconds(sizes)
+        device = serial + overlapped(padded * self._multiply, moving, each_matrix, long_sum)
+        return [(call_seconds(self._host, device), device, 1)]

@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from matmill.devices.program import Constant, Gpu, Launch
+from matmill.devices.program import Constant, Kernel, Launch
 from matmill.dtypes import is_integer
-from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Problem, ceil_div, round_up
-from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
+from matmill.problem import SECTOR_BYTES, Problem, ceil_div, round_up
+from matmill.strategies.base import Program, UnsuitableError
+from matmill.strategies.cuda.costs import TiledCost, Traffic
 from matmill.strategies.cuda.launches import (
-    LAUNCH_SECONDS,
     SPLITS,
-    Split,
+    SplitK,
     check_setting,
-    dealt_evenly,
-    simplified,
-    splits_to_try,
+    make_kernel,
+    persistent_blocks,
 )
-from matmill.strategies.cuda.rates import (
-    bytes_in_turn,
-    overlapped,
-    tensor_bytes_per_clock,
-    unsplit_peak_rate,
-)
-from matmill.strategies.tensor_core.fused_feeds import (
-    MMA_WORDS,
-    Feed,
-    Words,
-    is_summed_whole,
-)
+from matmill.strategies.spec import Sizes, Spec
+from matmill.strategies.tensor_core.fused_feeds import MMA_WORDS, Feed, Words
+from matmill.strategies.tensor_core.schemes import LONGEST_RAW_BOOL
+from matmill.strategies.tuned import Family, TunedStrategy, Variant
+
+Pair = tuple[int, int]
 
 # A block's rows and columns, and its warps down and across.
 _TILES = {
@@ -55,11 +46,12 @@ _DEPTHS = (8, 16, 32)  # In words.
 _LONGEST_CHAIN = 16  # Additions to one float sum, for an error under 4 eps.
 _MOST_WASTE = 1.7  # A tile that covers this much more than another does is not worth an estimate.
 _MOST_TILES = 2**30
+_LONGEST_BYTES = 2**29  # A few such strides, or a size and a tile, still fit 31 bits.
 _MOST_REGISTERS = 255
 
 
 @dataclass(frozen=True)
-class Fused(KernelStrategy):
+class Fused(TunedStrategy):
     """Any type on `mma.sync`, in one launch. Each operand has contiguous rows or columns.
 
     Args:
@@ -77,131 +69,175 @@ class Fused(KernelStrategy):
         check_setting("tile", self.tile, tuple(_TILES))
         check_setting("splits", self.splits, SPLITS)
 
-    def _program(self, problem: Problem, gpu: Gpu) -> Program:
-        if gpu.capability < (8, 0):
+    def _family(self, spec: Spec) -> Family:
+        if spec.gpu.capability < (8, 0):
             raise UnsuitableError("it needs a card from sm_80")
-        p = simplified(problem)
-        timed = ((block.seconds(split), block, split) for block, split in self._candidates(p, gpu))
-        if not (best := min(timed, key=lambda candidate: candidate[0], default=None)):
-            raise UnsuitableError("its tile would not fit a block, or its tiles a grid")
-        seconds, block, split = best
-        return Program(p, (block.launch(split), *split.combine()), seconds, split.scratch_bytes)
-
-    def _candidates(self, p: Problem, gpu: Gpu) -> Iterator[tuple[_Block, Split]]:
-        words = Words.of(p)
-        feeds = Feed.of(p.a, words), Feed.of(p.b.T, words)
-        longest = _LONGEST_CHAIN * MMA_WORDS * words.per_word * (8 if is_summed_whole(p) else 1)
-        fewest = ceil_div(p.k, longest) if words.from_zero else 1
-        areas = {x: round_up(p.m, x[0]) * round_up(p.n, x[1]) for x in _TILES}
-        snug = [x for x in _TILES if areas[x] <= _MOST_WASTE * min(areas.values())]
-        depths = [x for x in _DEPTHS if x == MMA_WORDS or x // 2 * words.per_word < p.k]
-        for tile in [self.tile] if self.tile else snug:
-            for depth in depths:
-                block, step = _Block(p, gpu, feeds, tile, depth), depth * words.per_word
-                if not block.per_sm:
-                    break
-                splits = splits_to_try(p, self.splits, step, block.tiles, block.resident)
-                for count in sorted({max(split.count, fewest) for split in splits}):
-                    if count * block.tiles < _MOST_TILES:
-                        yield block, Split.of(p, count, step)
+        return _Family(self, spec)
 
 
-class _Block:
-    """One way to tile a product. `per_sm` is 0 if it needs too many registers or shared bytes."""
+class _Family(Family):
+    def __init__(self, settings: Fused, spec: Spec) -> None:
+        self._settings, self._spec, self._words = settings, spec, Words.of(spec)
+        self._feeds = Feed.of(spec.a, self._words), Feed.of(spec.b, self._words)
+        gpu, each = spec.gpu, 16 * 8 * MMA_WORDS * self._words.per_word
+        clocks = self._words.products * _instruction_clocks(spec, self._words, False) / 4 / each
+        self.multiply_seconds = clocks / (gpu.multiprocessors * gpu.clock)
+        self.handicap = gpu.rates.special_kernel_handicap
+        self._variants = functools.cache(self._make_variants)
+
+    def variants(self, sizes: Sizes) -> list[Variant]:
+        m, n, k, count, _, _ = sizes
+        if k > LONGEST_RAW_BOOL and self._spec.dtype.kind == "b":
+            raise UnsuitableError(f"it takes bool with K up to {LONGEST_RAW_BOOL:,}")
+        # cuBLAS, whose error is our bound, then adds all of K in one chain.
+        is_one_chain = min(m, n) > 16 and (count > 1 or (k <= 256 and m * n >= 1 << 19))
+        words = min(-(-k // self._words.per_word), 2 * _DEPTHS[-2])
+        depths = 1 + (words > _DEPTHS[0]) + (words > _DEPTHS[1])
+        tiles = [self._settings.tile] if self._settings.tile else _snug(min(m, 1024), min(n, 1024))
+        variants = [
+            x for tile in tiles for x in self._variants(tile, depths, is_one_chain, n > tile[1])
+        ]
+        if not variants:
+            raise UnsuitableError("its tile would not fit a block")
+        return variants
+
+    def _make_variants(
+        self, tile: Pair, depths: int, is_one_chain: bool, is_cut_across: bool
+    ) -> list[Variant]:
+        """At the two greatest depths that fit."""
+        words = self._words
+        # Doubles round properly, so a short sum of them needs no fresh start.
+        is_plain = words.word_bytes == 8 and (is_one_chain or depths < len(_DEPTHS))
+        longest = _LONGEST_CHAIN * MMA_WORDS * words.per_word * (8 if is_one_chain else 1)
+        longest = longest if words.drifts and not is_plain else 0
+        blocks = [_Variant(self._spec, self._feeds, tile, x, longest) for x in _DEPTHS[:depths]]
+        fitting = [block for block in blocks if block.per_sm][-2:]
+        for block in fitting:
+            block.cost = block.make_cost(self._settings.splits, is_cut_across)
+        return list(fitting)
+
+
+@functools.lru_cache(4096)
+def _snug(m: int, n: int) -> list[Pair]:
+    areas = {(rows, cols): (m + -m % rows) * (n + -n % cols) for rows, cols in _TILES}
+    most = _MOST_WASTE * min(areas.values())
+    return [tile for tile, area in areas.items() if area <= most]
+
+
+def _instruction_clocks(spec: Spec, words: Words, is_promoted: bool) -> float:
+    """A warp's, which has a quarter of an SM."""
+    rates = spec.gpu.rates
+    if words.word_bytes == 4:
+        return rates.fused_mma_issue * 16 * 8 * 32 / (rates.int8_tensor_lanes / 4)
+    issue = rates.fused_promotion_issue if is_promoted else rates.fused_float64_issue
+    return issue * 16 * 8 * 8 / (rates.float64_tensor_lanes / 4)
+
+
+class _Variant(Variant):
+    """`per_sm` is 0 if it needs too many registers or shared bytes.
+
+    With a `longest_split`, each product is summed from zero, and K is split at that length.
+    """
+
+    cost: TiledCost
 
     def __init__(
-        self, p: Problem, gpu: Gpu, feeds: tuple[Feed, Feed], tile: tuple[int, int], depth: int
+        self, spec: Spec, feeds: tuple[Feed, Feed], tile: Pair, depth: int, longest_split: int
     ) -> None:
-        self.p, self.gpu, self.feeds, self.tile, self.depth = p, gpu, feeds, tile, depth
+        self.name = "{}x{}x{}".format(*tile, depth)
+        self._spec, self._feeds, self._tile, self._depth = spec, feeds, tile, depth
         (rows, cols), (warps_m, warps_n) = tile, _TILES[tile]
-        self.words, self.warps = feeds[0].words, warps_m * warps_n
-        self.down, self.across = rows // warps_m // 16, cols // warps_n // 8
-        self.tiles = p.count * ceil_div(p.m, rows) * ceil_div(p.n, cols)
+        self._words, self._warps, self._longest = feeds[0].words, warps_m * warps_n, longest_split
+        self._down, self._across = rows // warps_m // 16, cols // warps_n // 8
         sides = list(zip(feeds, tile, strict=True))
-        runs = [(x, x.runs(lines, depth, 32 * self.warps)) for x, lines in sides]
-        self.loads = sum(x.loads_each * count for x, count in runs)
-        self.held = sum(x.registers_each * count for x, count in runs)
-        self.by_sectors = _needs_sectors(p)
+        runs = [(x, x.runs(lines, depth, 32 * self._warps)) for x, lines in sides]
+        self._loads = sum(x.loads_each * count for x, count in runs)
+        self._held = sum(x.registers_each * count for x, count in runs)
+        # Four lanes' pairs of results, stored as they are, may leave a sector part full.
+        size, alignment = spec.out.dtype.itemsize, spec.out.alignment
+        self._by_sectors = alignment > 0 and (size < 4 or alignment < SECTOR_BYTES)
         stages = 2 * sum(x.shared_bytes(lines, depth) for x, lines in sides)
-        row = round_up(cols * p.out.dtype.itemsize, SECTOR_BYTES) + SECTOR_BYTES
-        self.shared_bytes = max(stages, self.by_sectors * rows * row)
+        row = round_up(cols * size, SECTOR_BYTES) + SECTOR_BYTES
+        self._shared_bytes = max(stages, self._by_sectors * rows * row)
         self.per_sm = self._per_sm() if all(count for _, count in runs) else 0
-        self.resident = self.per_sm * gpu.multiprocessors
 
     def _per_sm(self) -> int:
-        sums = self.down * self.across * self.p.sum_dtype.itemsize
-        fragments = self.words.planes * self.words.word_bytes // 4 * (4 + 2 * self.across)
-        if self.words.are_pieces:  # Their outliers need a second set of sums.
-            fragments = max(fragments, sums + 2 * (self.down + self.across))
-        other = 44 if self.p.a.dtype.itemsize == 1 else 52  # For addresses, counts and cutting.
-        registers = sums + fragments + self.held + other
+        spec, words = self._spec, self._words
+        sums = self._down * self._across * spec.sum_dtype.itemsize
+        fragments = words.planes * words.word_bytes // 4 * (4 + 2 * self._across)
+        if words.are_pieces:  # Their outliers need a second set of accumulators.
+            fragments = max(fragments, sums + 2 * (self._down + self._across))
+        other = 44 if spec.a.dtype.itemsize == 1 else 52  # For addresses, counts and cutting.
+        registers = sums + fragments + self._held + other
         warps = 4 * (512 // round_up(registers, 8)) if registers <= _MOST_REGISTERS else 0
-        # CUDA keeps 1 KiB a block.
-        return min(
-            warps // self.warps, (self.gpu.shared_bytes + 1024) // (self.shared_bytes + 1024)
-        )
+        fitting = (spec.gpu.shared_bytes + 1024) // (self._shared_bytes + 1024)  # CUDA keeps 1 KiB.
+        return min(warps // self._warps, fitting)
 
-    def seconds(self, split: Split) -> float:
-        p, gpu, (rows, cols) = self.p, self.gpu, self.tile
-        tiles, size = self.tiles * split.count, p.out.dtype.itemsize
-        by_sectors = self.by_sectors and split.count == 1
-        is_joined = p.out.row_stride == p.n <= cols
-        is_ragged = by_sectors and not is_joined and p.out.row_stride * size % SECTOR_BYTES > 0
-        storing = 59 * by_sectors * self.down * self.across + 3550 * is_ragged / size / self.warps
-        warp = self._summing_clocks(min(split.length, p.k)) + 200 + storing
-        # An SM has four quarters, each with its share of the warps.
-        share = self.warps / 4 if self.per_sm > 1 else ceil_div(self.warps, 4)
-        busy = ceil_div(tiles, gpu.multiprocessors) * share * warp
-        waiting = ceil_div(tiles, self.resident) * (1.83 * warp + 1370 * by_sectors)
-        lines = p.count * p.m * ceil_div(p.n, cols), p.count * p.n * ceil_div(p.m, rows)
-        reread = sum(lines) * p.k * p.a.dtype.itemsize
-        moving = max(1.08 * bytes_in_turn(p, gpu), 0.56 * reread) + 130 * is_ragged * lines[0]
-        working = overlapped(busy / gpu.clock, waiting / gpu.clock, moving / gpu.bandwidth)
-        # A near tie goes to cuBLAS, and more so on cards where this has not been measured.
-        has_rival = gpu.has_cublas and not is_integer(p.dtype)
-        doubt = (1.04 if gpu.capability == (9, 0) else 1.6) if has_rival else 1
-        return LAUNCH_SECONDS + doubt * working + split.seconds(gpu)
-
-    def _summing_clocks(self, k: int) -> float:
-        """A warp's, for one tile."""
-        words, gpu = self.words, self.gpu
-        if words.word_bytes == 4:  # A warp has a quarter of an SM's rate.
-            each = 2.1 * (16 * 8 * 32) / (tensor_bytes_per_clock(gpu) / 4)
-        else:
-            rate = unsplit_peak_rate(np.dtype(np.float64), gpu) / gpu.multiprocessors / gpu.clock
-            each = (1.4 if words.from_zero else 0.9) * (16 * 8 * 8) / (rate / 4)
+    def make_cost(self, splits: int | None, is_cut_across: bool) -> TiledCost:
+        spec, words, gpu, rates = self._spec, self._words, self._spec.gpu, self._spec.gpu.rates
+        accumulators, k = self._down * self._across, self._depth * words.per_word
+        instructions = self._depth // MMA_WORDS * accumulators * words.products
         is_cut = words.word_bytes == 4 and words.planes > 1
-        feeding = 200 + 12.6 * self.loads + 5 * is_cut * self.held
-        steps, instructions = (ceil_div(k, x * words.per_word) for x in (self.depth, MMA_WORDS))
-        return steps * feeding + instructions * self.down * self.across * words.products * each
-
-    def launch(self, split: Split) -> Launch:
-        constants: dict[str, Constant] = {
-            "TILE_M": self.tile[0],
-            "TILE_N": self.tile[1],
-            "DEPTH": self.depth,
-            "DOWN": self.down,
-            "ACROSS": self.across,
-            "BY_SECTORS": self.by_sectors and split.count == 1,
-            "FROM_ZERO": self.words.from_zero,
-            "BLOCKS_PER_SM": self.per_sm,
-            **self.feeds[0].constants("A"),
-            **self.feeds[1].constants("B"),
-        }
-        return split.launch(
-            Path(__file__).with_suffix(".cu"),
-            dealt_evenly(self.p, self.tile, self.tiles * split.count, self.resident),
-            32 * self.warps,
-            constants,
-            out_width=1 if self.p.n % 2 else 2,
-            shared_bytes=self.shared_bytes,
+        step = (
+            rates.fused_step_clocks
+            + rates.fused_load_clocks * self._loads
+            + rates.fused_cut_clocks * is_cut * self._held
+            + instructions * _instruction_clocks(spec, words, self._longest > 0)
+        )
+        is_ragged = self._by_sectors and is_cut_across and spec.out.alignment < SECTOR_BYTES
+        tile = (
+            rates.fused_tile_clocks
+            + rates.fused_staging_clocks * self._by_sectors * accumulators
+            + rates.fused_ragged_clocks * is_ragged / spec.out.dtype.itemsize / self._warps
+        )
+        # An SM has four quarters, each with its share of the warps.
+        share = self._warps / 4 if self.per_sm > 1 else ceil_div(self._warps, 4)
+        has_rival = gpu.has_cublas and not is_integer(spec.dtype)
+        return TiledCost(
+            spec,
+            (*self._tile, k),
+            resident=self.per_sm * gpu.multiprocessors,
+            traffic=Traffic.of(spec, rates.fused_traffic),
+            step_clocks=share * step,
+            tile_clocks=share * tile,
+            step_latency=rates.fused_warp_latency * step,
+            tile_latency=rates.fused_warp_latency * tile
+            + rates.fused_staging_latency * self._by_sectors,
+            line_bytes=(k * spec.a.dtype.itemsize,) * 2,
+            splits=splits,
+            longest_split=self._longest or 1 << 62,
+            slowdown=rates.fused_caution if has_rival else 1,
         )
 
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        cost, a, b = self.cost, p.a, p.b
+        split = SplitK(p, self._spec, splits, cost.tile[2])
+        tiles = cost.tiles(p.m, p.n, p.count) * split.count
+        strides = a.row_stride, a.col_stride, b.row_stride, b.col_stride
+        reach = max(p.m, p.n, p.k, max(map(abs, strides)) * a.dtype.itemsize)
+        reach = max(reach, self._by_sectors * abs(p.out.row_stride) * p.out.dtype.itemsize // 4)
+        if reach >= _LONGEST_BYTES or tiles >= _MOST_TILES:
+            raise UnsuitableError("it counts sizes, strides and tiles in 32 bits")
+        blocks = persistent_blocks(p, *self._tile, tiles, cost.resident)
+        kernel, structs = self.kernel(split.count > 1), (split.problem_struct,)
+        launch = Launch(kernel, blocks, 32 * self._warps, structs, self._shared_bytes)
+        return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
-def _needs_sectors(p: Problem) -> bool:
-    """Whether four lanes' pairs of results, stored as they are, would leave a sector part full."""
-    out, size = p.out, p.out.dtype.itemsize
-    if out.col_stride != 1 or abs(out.row_stride) * size >= 2**31:
-        return False
-    steps = (out.row_stride, *out.batch_strides)
-    return size < 4 or out.alignment < VECTOR_BYTES or any(x * size % SECTOR_BYTES for x in steps)
+    def _make_kernel(self, is_split: bool) -> Kernel:
+        constants: dict[str, Constant] = {
+            "TILE_M": self._tile[0],
+            "TILE_N": self._tile[1],
+            "DEPTH": self._depth,
+            "DOWN": self._down,
+            "ACROSS": self._across,
+            "BY_SECTORS": self._by_sectors and not is_split,
+            "FROM_ZERO": self._longest > 0,
+            "BLOCKS_PER_SM": self.per_sm,
+            **self._feeds[0].constants("A"),
+            **self._feeds[1].constants("B"),
+        }
+        source, spec = Path(__file__).with_suffix(".cu"), self._spec
+        width = min(2, spec.out.length_divisor)
+        return make_kernel(
+            source, spec, 32 * self._warps, constants, out_width=width, is_split=is_split
+        )

@@ -6,17 +6,12 @@ from dataclasses import dataclass
 
 from matmill.devices.program import Constant
 from matmill.dtypes import FLOAT32, HALVES, is_integer
-from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Matrices, Problem, ceil_div
+from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, ceil_div
 from matmill.strategies.base import UnsuitableError
-from matmill.strategies.tensor_core.schemes import LONGEST_RAW_BOOL
+from matmill.strategies.spec import Layout, Spec
+from matmill.strategies.tensor_core.schemes import limb_pairs
 
 MMA_WORDS = 8  # Of K, in one instruction.
-_LONGEST_BYTES = 2**29  # A few such strides, or a size and a tile, still fit 31 bits.
-
-
-def is_summed_whole(p: Problem) -> bool:
-    """Whether cuBLAS, whose error is our bound, adds all of K in one chain."""
-    return min(p.m, p.n) > 16 and (p.count > 1 or (p.k <= 256 and p.m * p.n >= 1 << 19))
 
 
 @dataclass(frozen=True)
@@ -24,7 +19,7 @@ class Words:
     planes: int
     per_word: int
     products: int  # Pairs of planes that are multiplied, at most.
-    from_zero: bool = False
+    drifts: bool = False  # A long sum in one accumulator would.
     word_bytes: int = 4
 
     @property
@@ -33,25 +28,23 @@ class Words:
         return self.planes % 3 == 0
 
     @classmethod
-    def of(cls, p: Problem) -> Words:
+    def of(cls, p: Spec) -> Words:
         a, b, result = p.a.dtype, p.b.dtype, p.dtype
         size = a.itemsize
-        if p.modulus:
+        if p.is_modular:
             raise UnsuitableError("it takes no modulus")
-        if a == b == result and a.kind == "b" and p.k <= LONGEST_RAW_BOOL:
+        if a == b == result and a.kind == "b":
             return cls(1, 4, 1)
         are_limbs = all(x.kind in "iu" for x in (a, b, result)) and size == b.itemsize
         if are_limbs and (size == result.itemsize or size < result.itemsize <= 4):
-            pairs = sum(i + j < result.itemsize for i in range(size) for j in range(size))
-            return cls(size, 4, pairs)
+            return cls(size, 4, limb_pairs(size, size, result.itemsize))
         if a == b and a in HALVES and result in (a, FLOAT32):
             return cls(1, 2, 1, result == FLOAT32)
         if a == b == result and not is_integer(a):
             parts = 2 if a.kind == "c" else 1
             if size == 4 * parts:
                 return cls(3 * parts, 2, 6 * parts**2, True)
-            may_chain = p.k <= 2 * MMA_WORDS or is_summed_whole(p)  # Doubles round properly.
-            return cls(parts, 1, parts**2, not may_chain, 8)
+            return cls(parts, 1, parts**2, True, 8)
         raise UnsuitableError(f"it does not multiply {a} by {b} as {result}")
 
 
@@ -66,17 +59,13 @@ class Feed:
     is_aligned: bool
 
     @classmethod
-    def of(cls, lines: Matrices, words: Words) -> Feed:
-        size = lines.dtype.itemsize
-        along_k = lines.col_stride == 1 or (lines.cols == 1 and lines.row_stride != 1)
-        x = lines if along_k else lines.T
-        if x.col_stride != 1 and x.cols > 1:
+    def of(cls, x: Layout, words: Words) -> Feed:
+        size, along_k = x.dtype.itemsize, x.by_rows
+        if not x.alignment:
             raise UnsuitableError("it needs operands whose rows or columns are contiguous")
-        if max(x.rows, x.cols, abs(x.row_stride) * size) >= _LONGEST_BYTES:
-            raise UnsuitableError("it counts sizes and strides in 32 bits")
         vector = VECTOR_BYTES // size
         width = max(vector, words.per_word) if along_k else min(vector, 4)
-        if x.cols % width == 0 and x.vector_width(width) == min(width, vector):
+        if x.length_divisor % width == 0 and x.vector_width(width) == min(width, vector):
             return cls(words, size, along_k, width, True)
         narrow = (8 // size if along_k else 4) * (size < 4)
         return cls(words, size, along_k, narrow or (words.per_word if along_k else 1), False)
@@ -89,18 +78,18 @@ class Feed:
         return rows_at_once and ceil_div(outer, rows_at_once) * (1 if self.along_k else per_word)
 
     @property
-    def is_loose(self) -> bool:
+    def needs_shift(self) -> bool:
         return self.size < 4 and not self.is_aligned
 
     @property
     def registers_each(self) -> int:
-        return self.width * self.size // 4 + self.is_loose
+        return self.width * self.size // 4 + self.needs_shift
 
     @property
     def loads_each(self) -> int:
         if self.is_aligned:
             return ceil_div(self.width * self.size, VECTOR_BYTES)
-        return self.registers_each if self.is_loose else self.width
+        return self.registers_each if self.needs_shift else self.width
 
     def shared_bytes(self, lines: int, depth: int) -> int:
         """Of a `Slice`."""

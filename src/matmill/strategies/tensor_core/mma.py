@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from matmill.devices.program import Gpu, Launch
+from matmill.devices.program import Kernel, Launch
 from matmill.dtypes import is_integer
-from matmill.problem import Problem, ceil_div
-from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
-from matmill.strategies.cuda.launches import SPLITS, Split, check_setting, simplified
-from matmill.strategies.cuda.rates import tensor_bytes_per_clock
-from matmill.strategies.tensor_core.estimate import typical_seconds
-from matmill.strategies.tensor_core.packing import Packing
-from matmill.strategies.tensor_core.schemes import STEP_BYTES, scheme_for
+from matmill.problem import Problem
+from matmill.strategies.base import Program, UnsuitableError
+from matmill.strategies.cuda.costs import TiledCost
+from matmill.strategies.cuda.launches import SPLITS, SplitK, check_setting, make_kernel
+from matmill.strategies.spec import Sizes, Spec
+from matmill.strategies.tensor_core.packing import Packer, Packing, check_sizes
+from matmill.strategies.tensor_core.schemes import STEP_BYTES, Scheme, scheme_for
+from matmill.strategies.tuned import Family, TunedStrategy, Variant
 
 _THREADS = 128
 _STAGES = 3
-_EFFICIENCY = {128: 0.5, 64: 0.3}  # Of the tensor cores' rate, by tile.
+_TILES = (128, 64)
 
 
 @dataclass(frozen=True)
-class Mma(KernelStrategy):
+class Mma(TunedStrategy):
     """Integers and bool as 8-bit limbs, on `mma.sync`.
 
     Args:
@@ -36,54 +38,75 @@ class Mma(KernelStrategy):
     splits: int | None = None
 
     def __post_init__(self) -> None:
-        check_setting("tile", self.tile, tuple(_EFFICIENCY))
+        check_setting("tile", self.tile, _TILES)
         check_setting("splits", self.splits, SPLITS)
 
-    def _program(self, problem: Problem, gpu: Gpu) -> Program:
-        if gpu.capability < (8, 0):
+    def _family(self, spec: Spec) -> Family:
+        if spec.gpu.capability < (8, 0):
             raise UnsuitableError("it needs a card from sm_80")
-        if not is_integer(problem.dtype):
+        if not is_integer(spec.dtype):
             raise UnsuitableError("it multiplies only integers and bool")
-        problem = simplified(problem)
-        packing = Packing.of(problem, scheme_for(problem), gpu, reads_across=False)
+        return _Family(self, spec)
 
-        def seconds(tile: int, split: Split) -> float:
-            rate = _EFFICIENCY[tile] * tensor_bytes_per_clock(gpu)
-            rounds = ceil_div(_tiles(problem, tile) * split.count, gpu.multiprocessors)
-            step = tile * tile * STEP_BYTES / rate + 3000 / (split.length / packing.scheme.step)
-            return typical_seconds(
-                packing, split, rounds, step, 1000 + 0.4 * tile**2, 2.2 * tile**2
-            )
 
-        candidates = (
-            (tile, split)
-            for tile in ([self.tile] if self.tile else _EFFICIENCY)
-            for split in packing.splits(
-                self.splits,
-                _tiles(problem, tile),
-                _resident(tile, gpu),
-            )
+class _Family(Family):
+    def __init__(self, settings: Mma, spec: Spec) -> None:
+        gpu, rates = spec.gpu, spec.gpu.rates
+        self.handicap = rates.shared_kernel_handicap
+        peak = rates.int8_tensor_lanes * gpu.multiprocessors * gpu.clock
+        self._spec, self._scheme = spec, scheme_for(spec)
+        self.multiply_seconds = rates.mma_issue * self._scheme.typical_products / 2 / peak
+
+        @functools.cache
+        def variants(scheme: Scheme) -> list[Variant]:
+            packer = Packer(spec, scheme, reads_across=False)
+            tiles = [settings.tile] if settings.tile else _TILES
+            return [_Variant(packer, tile, settings.splits) for tile in tiles]
+
+        self._variants = variants
+
+    def variants(self, sizes: Sizes) -> list[Variant]:
+        check_sizes(sizes)
+        return self._variants(self._scheme.at(self._spec, sizes))
+
+
+class _Variant(Variant):
+    def __init__(self, packer: Packer, tile: int, splits: int | None) -> None:
+        self.name, self._packer, self._tile = str(tile), packer, tile
+        self._shared_bytes = _STAGES * 2 * tile * STEP_BYTES
+        spec, scheme, rates = packer.spec, packer.scheme, packer.spec.gpu.rates
+        products = scheme.typical_products
+        step = rates.mma_issue * tile**2 * STEP_BYTES / rates.int8_tensor_lanes
+        step = products * (step + 2 * tile * rates.mma_fragment_clocks)
+        storing = rates.mma_store_clocks + rates.spill_clocks * (scheme.spills and products > 1)
+        self.cost: TiledCost = TiledCost(
+            spec,
+            (tile, tile, scheme.step),
+            resident=spec.gpu.multiprocessors * min(2, spec.gpu.shared_bytes // self._shared_bytes),
+            traffic=packer.traffic(1),
+            step_clocks=step,
+            tile_clocks=storing * tile**2,
+            step_latency=step,
+            tile_latency=rates.mma_tile_latency + storing * tile**2,
+            line_bytes=(products * STEP_BYTES,) * 2,
+            splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
+            launches=1 + packer.launches,
+            packing=packer.seconds,
         )
-        tile, split = min(candidates, key=lambda pair: seconds(*pair))
-        tiles = _tiles(problem, tile) * split.count
-        blocks, source = min(tiles, _resident(tile, gpu)), Path(__file__).with_suffix(".cu")
 
-        def multiply(placed: Packing) -> tuple[Launch, ...]:
-            constants = {**placed.constants(), "TILE": tile}
-            rest = {"structs": (placed.fields(),), "shared_bytes": _shared_bytes(tile)}
-            return (split.launch(source, blocks, _THREADS, constants, 2, **rest),)
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        packer, area = self._packer, self._tile**2
+        split = SplitK(p, packer.spec, splits, packer.scheme.step)
+        tiles = self.cost.tiles(p.m, p.n, p.count) * split.count
+        blocks, kernel = min(tiles, self.cost.resident), self.kernel(split.count > 1)
 
-        sums = blocks * tile**2, tiles * tile**2
-        return packing.program(split, sums, multiply, seconds(tile, split))
+        def multiply(structs: tuple[bytes, bytes]) -> list[Launch]:
+            return [Launch(kernel, blocks, _THREADS, structs, self._shared_bytes)]
 
+        packing = Packing(packer, p, split.scratch_bytes)
+        return packing.program(p, split, (blocks * area, tiles * area), multiply, seconds)
 
-def _tiles(problem: Problem, tile: int) -> int:
-    return problem.count * ceil_div(problem.m, tile) * ceil_div(problem.n, tile)
-
-
-def _shared_bytes(tile: int) -> int:
-    return _STAGES * 2 * tile * STEP_BYTES
-
-
-def _resident(tile: int, gpu: Gpu) -> int:
-    return gpu.multiprocessors * min(2, gpu.shared_bytes // _shared_bytes(tile))
+    def _make_kernel(self, is_split: bool) -> Kernel:
+        source, packer = Path(__file__).with_suffix(".cu"), self._packer
+        constants = {**packer.constants, "TILE": self._tile}
+        return make_kernel(source, packer.spec, _THREADS, constants, out_width=2, is_split=is_split)

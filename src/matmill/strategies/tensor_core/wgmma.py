@@ -1,98 +1,46 @@
-"""Hopper's tensor cores, fed by its copy engine."""
+"""Hopper's tensor cores, fed by TMA."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from matmill.devices.program import Constant, Gpu, Launch, TensorMap
+from matmill.devices.program import Constant, Kernel, Launch, TensorMap, int64s
 from matmill.dtypes import accumulator, is_integer
-from matmill.problem import Problem, ceil_div, round_up
-from matmill.strategies.base import KernelStrategy, Program, UnsuitableError
-from matmill.strategies.cuda.general import tilings
-from matmill.strategies.cuda.launches import SPLITS, Split, check_setting, dealt_evenly, simplified
-from matmill.strategies.cuda.rates import tensor_bytes_per_clock
-from matmill.strategies.tensor_core.estimate import typical_seconds
-from matmill.strategies.tensor_core.packing import Packing, Planes, as_stored
-from matmill.strategies.tensor_core.schemes import STEP_BYTES, scheme_for
+from matmill.problem import VECTOR_BYTES, Problem
+from matmill.strategies.base import Program, UnsuitableError
+from matmill.strategies.cuda.costs import TiledCost
+from matmill.strategies.cuda.general import block_tiles
+from matmill.strategies.cuda.launches import (
+    SPLITS,
+    SplitK,
+    check_setting,
+    make_kernel,
+    persistent_blocks,
+)
+from matmill.strategies.spec import Sizes, Spec
+from matmill.strategies.tensor_core.packing import (
+    Packer,
+    Packing,
+    Planes,
+    check_sizes,
+    planes_in_place,
+)
+from matmill.strategies.tensor_core.schemes import STEP_BYTES, Scheme, scheme_for
+from matmill.strategies.tuned import Family, TunedStrategy, Variant
+
+Pair = tuple[int, int]
 
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_BOX_ROWS = 16
+_STORE_ROWS = 16  # In one TMA store.
 _MOST_STAGES = 8
 
 
 @dataclass(frozen=True)
-class _Shape:
-    """A block's tile, and how blocks are clustered."""
-
-    rows: int
-    cols: int
-    cluster_m: int
-    cluster_n: int
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @property
-    def blocks_per_sm(self) -> int:
-        """With one consumer, a second block multiplies while the first stores."""
-        return 2 if self.rows == 64 else 1
-
-    @property
-    def threads(self) -> int:
-        return 384 if self.rows == 128 else 160
-
-    def blocks(self, packing: Packing) -> int:
-        """One for each tile, with clusters made whole."""
-        p = packing.problem
-        down = ceil_div(p.m, self.rows * self.cluster_m)
-        across = ceil_div(p.n * packing.scheme.parts, self.cols * self.cluster_n)
-        return p.count * down * across * self.cluster
-
-    def resident(self, gpu: Gpu) -> int:
-        return gpu.multiprocessors // self.cluster * self.cluster * self.blocks_per_sm
-
-    def shared(self, gpu: Gpu) -> tuple[int, int]:
-        """How many stages fit, and the bytes of `Shared` in wgmma.cu."""
-        boxes = 2 * self.rows * STEP_BYTES
-        stage = (self.rows + self.cols) * STEP_BYTES + 16
-        room = (gpu.shared_bytes + 1024) // self.blocks_per_sm - 1024  # CUDA keeps 1 KiB a block.
-        stages = min(_MOST_STAGES, (room - boxes) // stage)
-        return stages, boxes + stages * stage
-
-    def seconds(self, packing: Packing, split: Split) -> float:
-        p, gpu, scheme = packing.problem, packing.gpu, packing.scheme
-        area, steps = self.rows * self.cols, split.length // scheme.step
-        loaded = whole = 0.0
-        for planes, tile, lines, sharers in (
-            (packing.a, self.rows, p.m, self.cluster_n),
-            (packing.b, self.cols, p.n * scheme.parts, self.cluster_m),
-        ):
-            straddling = 1.2 if planes.pitch % 64 else 1  # Each line touches two cache lines.
-            loaded += straddling * min(tile, lines) / sharers
-            whole += tile / sharers
-        rounds = ceil_div(self.blocks(packing) * split.count, gpu.multiprocessors)
-        multiplying = area * STEP_BYTES / tensor_bytes_per_clock(gpu)
-        multiplying *= 1 + scheme.promoted * 8 / self.rows
-        # A warpgroup that has an SM to itself leaves the tensor cores idle while it waits.
-        waiting = max(3 * loaded, 260 if self.rows == 128 else 130 if rounds > 1 else 330)
-        clustered = self.cluster > 1  # Such blocks load less, but wait for each other.
-        step = max(multiplying + 20 * clustered, waiting + 100 * clustered) + 0.25 * loaded
-        if p.k % scheme.step:  # The copy engine is slow over a line that it must fill with zeros.
-            step += 2 * whole / steps
-        stored = self.rows * min(self.cols // scheme.parts, round_up(p.n, 32))
-        by_engine = _engine_output(packing, self, split)
-        stored *= (p.out.dtype if by_engine else accumulator(p.dtype)).itemsize
-        tile_clocks = 280 + 130 * clustered + stored / 20
-        return typical_seconds(packing, split, rounds, step, tile_clocks, 2.2 * area)
-
-
-@dataclass(frozen=True)
-class Wgmma(KernelStrategy):
+class Wgmma(TunedStrategy):
     """Integers as 8-bit limbs, halves, and float32 and complex64 in pieces, on Hopper's `wgmma`.
 
     Args:
@@ -102,7 +50,7 @@ class Wgmma(KernelStrategy):
     """
 
     name = "wgmma"
-    summary = "Hopper's tensor cores, fed by its copy engine"
+    summary = "Hopper's tensor cores, fed by TMA"
 
     tile: tuple[int, int] | None = None
     cluster: tuple[int, int] | None = None
@@ -113,120 +61,185 @@ class Wgmma(KernelStrategy):
         check_setting("cluster", self.cluster, _CLUSTERS)
         check_setting("splits", self.splits, SPLITS)
 
-    def _program(self, problem: Problem, gpu: Gpu) -> Program:
-        if gpu.capability != (9, 0):
+    def _family(self, spec: Spec) -> Family:
+        if spec.gpu.capability != (9, 0):
             raise UnsuitableError("it needs a Hopper card (sm_90)")
-        problem = simplified(problem)
-        scheme = scheme_for(problem)
-        packing = Packing.of(problem, scheme, gpu, reads_across=scheme.packed.itemsize == 2)
+        return _Family(self, spec)
 
-        def cost(candidate: tuple[_Shape, Split]) -> float:
-            shape, split = candidate
-            needs_panels = packing.spill_offset + split.scratch_bytes > problem.scratch_limit
-            return shape.seconds(packing, split) * (1.4 if needs_panels else 1)
 
-        shape, split = min(self._candidates(packing), key=cost)
-        tiles = shape.blocks(packing) * split.count
-        blocks, area = min(tiles, shape.resident(gpu)), shape.rows * shape.cols
-        if shape.cluster == 1:
-            blocks = dealt_evenly(problem, (shape.rows, shape.cols // scheme.parts), tiles, blocks)
-        return packing.program(
-            split,
-            (blocks * area, tiles * area),
-            lambda placed: (_launch(placed, shape, split, blocks), *_fallback(placed, split)),
-            shape.seconds(packing, split),
+class _Family(Family):
+    def __init__(self, settings: Wgmma, spec: Spec) -> None:
+        self.handicap = spec.gpu.rates.shared_kernel_handicap
+        self._settings, self._spec, self._scheme = settings, spec, scheme_for(spec)
+        self._packer = functools.cache(lambda x: Packer(spec, x, reads_across=x.packed_bytes == 2))
+        self._variant = functools.cache(self._make_variant)
+
+    def variants(self, sizes: Sizes) -> list[Variant]:
+        check_sizes(sizes)
+        scheme, settings = self._scheme.at(self._spec, sizes), self._settings
+        m, n, count = sizes.m, sizes.n * scheme.parts, sizes.matrices
+        chosen = []
+        for tile in [settings.tile] if settings.tile else _tiles_for(m, n, count, self._spec):
+            clusters = [(1, 1)]
+            # A cluster repays its waiting only with large tiles, and a neighbour to share with.
+            if tile[0] == 128 and tile[1] > 64:
+                clusters += [(2, 1)] * (m > tile[0]) + [(1, 2)] * (n > tile[1])
+            for cluster in [settings.cluster] if settings.cluster else clusters:
+                chosen.append(self._variant(scheme, tile, cluster))
+        return chosen
+
+    def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair) -> Variant:
+        return _Variant(self._packer(scheme), tile, cluster, self._settings.splits)
+
+
+def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
+    """No tile that is half empty, and no small one where large ones fill the card many times."""
+    if min(m, n) > 512 and count * m * n > 8 * 128 * 256 * spec.gpu.multiprocessors:
+        return list(_TILES[:2])
+    return [
+        (rows, cols) for rows, cols in _TILES if rows < 2 * max(m, 64) and cols < 2 * max(n, 64)
+    ]
+
+
+class _Variant(Variant):
+    def __init__(self, packer: Packer, tile: Pair, cluster: Pair, splits: int | None) -> None:
+        self.name = "{}x{} by {}x{}".format(*tile, *cluster)
+        self._packer, self._tile, self._cluster = packer, tile, cluster
+        spec, (rows, cols) = packer.spec, tile
+        # With one consumer warpgroup, a second block multiplies while the first stores.
+        self._blocks_per_sm, self._threads = (2, 160) if rows == 64 else (1, 384)
+        staging, stage = 2 * rows * STEP_BYTES, (rows + cols) * STEP_BYTES + 16
+        room = (spec.gpu.shared_bytes + 1024) // self._blocks_per_sm - 1024  # CUDA keeps 1 KiB.
+        self._stages = min(_MOST_STAGES, (room - staging) // stage)
+        self._shared_bytes = staging + self._stages * stage
+        # TMA stores boxes that are 128 bytes wide, and clips them only to whole vectors.
+        out, size = spec.out, spec.out.dtype.itemsize
+        is_whole = min(out.alignment, out.length_divisor * size) >= VECTOR_BYTES and out.is_pitched
+        is_wide = size <= 8 and cols // packer.scheme.parts * size >= STEP_BYTES
+        self._stores_by_tma = is_whole and is_wide and not spec.has_beta
+        # Split floats need a plain kernel behind them, for the values that cannot be split.
+        self._has_fallback = packer.scheme.surveyed and not is_integer(spec.dtype)
+        self.cost: TiledCost = self._cost(splits)
+
+    def _cost(self, splits: int | None) -> TiledCost:
+        packer, (rows, cols), (down, across) = self._packer, self._tile, self._cluster
+        spec, scheme, gpu, rates = (
+            packer.spec,
+            packer.scheme,
+            packer.spec.gpu,
+            packer.spec.gpu.rates,
+        )
+        products, waiting = (
+            scheme.typical_products,
+            rates.wgmma_cluster_latency * (down * across - 1),
+        )
+        multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / rates.int8_tensor_lanes
+        multiplying *= 1 + scheme.promoted * rates.wgmma_promotion_issue / rows
+        stored = (spec.out.dtype if self._stores_by_tma else accumulator(spec.dtype)).itemsize
+        storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
+        storing += rates.spill_clocks * (scheme.spills and products > 1)
+        a, b = (
+            products
+            * STEP_BYTES
+            * (rates.wgmma_unaligned_traffic if here and x.alignment < 32 else 1)
+            for x, here in zip(spec[:2], packer.in_place, strict=True)
+        )
+        once, *each = packer.seconds
+        return TiledCost(
+            spec,
+            (rows, cols // scheme.parts, scheme.step),
+            resident=gpu.multiprocessors // (down * across) * down * across * self._blocks_per_sm,
+            traffic=packer.traffic(rates.wgmma_traffic),
+            step_clocks=products * multiplying,
+            tile_clocks=rows * cols * storing,
+            step_latency=products * (rates.wgmma_step_latency + waiting),
+            tile_latency=rates.wgmma_tile_latency,
+            line_bytes=(a / across, b * scheme.parts / down),
+            splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
+            cluster=self._cluster,
+            launches=1 + packer.launches + self._has_fallback,
+            packing=(once + self._has_fallback * rates.launch_seconds, each[0], each[1]),
         )
 
-    def _candidates(self, packing: Packing) -> Iterator[tuple[_Shape, Split]]:
-        for tile in [self.tile] if self.tile else _TILES:
-            clusters = _CLUSTERS if tile[0] == 128 else _CLUSTERS[:1]
-            for cluster in [self.cluster] if self.cluster else clusters:
-                shape = _Shape(*tile, *cluster)
-                blocks, resident = shape.blocks(packing), shape.resident(packing.gpu)
-                for split in packing.splits(self.splits, blocks, resident):
-                    yield shape, split
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        packer, cost, (rows, cols) = self._packer, self.cost, self._tile
+        split = SplitK(p, packer.spec, splits, cost.tile[2])
+        tiles, is_split = cost.tiles(p.m, p.n, p.count) * split.count, split.count > 1
+        blocks = min(tiles, cost.resident)
+        if self._cluster == (1, 1):
+            blocks = persistent_blocks(p, rows, cost.tile[1], tiles, blocks)
+        packing = Packing(packer, p, split.scratch_bytes)
+        a_map, a_lines = self._operand_map(0, packing.a, p.m, p.k)
+        b_map, b_lines = self._operand_map(1, packing.b, p.n * packer.scheme.parts, p.k)
+        maps, index = (a_map, b_map, a_map), (0,) * len(p.batch)
+        if self._stores_by_tma and not is_split:
+            out = planes_in_place(p.out, True)
+            maps, index = (a_map, b_map, _output_map(p, out)), out.index
+        boxes = int64s((a_lines + b_lines) * STEP_BYTES, *index)
+
+        def multiply(structs: tuple[bytes, bytes]) -> list[Launch]:
+            kernel, threads = self.kernel(is_split), self._threads
+            launch = Launch(kernel, blocks, threads, (*structs, boxes), self._shared_bytes, maps)
+            return (
+                [launch, _fallback(packer, is_split, structs)] if self._has_fallback else [launch]
+            )
+
+        sums = blocks * rows * cols, tiles * rows * cols
+        return packing.program(p, split, sums, multiply, seconds)
+
+    def _operand_map(self, side: int, planes: Planes, lines: int, k: int) -> tuple[TensorMap, int]:
+        """With the lines that a stage is loaded with."""
+        packer, tile, sharers = self._packer, self._tile[side], self._cluster[1 - side]
+        size, is_across = packer.scheme.packed_bytes, packer.across[side]
+        depth, step = k * packer.scheme.parts, STEP_BYTES // size
+        # A box stops at a short operand's end. What the stage holds beyond reaches no stored sum.
+        loaded = tile if is_across or sharers > 1 else min(tile, lines)
+        inner, outer, box = (lines, depth, step) if is_across else (depth, lines, loaded)
+        own: Literal["a", "b"] = "b" if side else "a"
+        return TensorMap(
+            own if packer.in_place[side] else "scratch",
+            planes.offset,
+            size,
+            (inner, outer, planes.matrices, planes.count),
+            (planes.pitch, planes.matrix_stride, planes.matrix_stride * planes.matrices),
+            (step, box // sharers, 1, 1),
+        ), loaded
+
+    def _make_kernel(self, is_split: bool) -> Kernel:
+        packer = self._packer
+        constants: dict[str, Constant] = {
+            **packer.constants,
+            "TILE_M": self._tile[0],
+            "TILE_N": self._tile[1],
+            "CLUSTER_M": self._cluster[0],
+            "CLUSTER_N": self._cluster[1],
+            "STAGES": self._stages,
+            "BLOCKS_PER_SM": self._blocks_per_sm,
+            "A_ACROSS": packer.across[0],
+            "B_ACROSS": packer.across[1],
+            "ENGINE_STORES": self._stores_by_tma and not is_split,
+        }
+        source = Path(__file__).with_suffix(".cu")
+        return make_kernel(
+            source, packer.spec, self._threads, constants, out_width=4, is_split=is_split
+        )
 
 
-def _launch(packing: Packing, shape: _Shape, split: Split, blocks: int) -> Launch:
-    p, parts = packing.problem, packing.scheme.parts
-    stages, shared_bytes = shape.shared(packing.gpu)
-    rows = _lines_loaded(packing.a, p.m, shape.rows, shape.cluster_n)
-    cols = _lines_loaded(packing.b, p.n * parts, shape.cols, shape.cluster_m)
-    stage_bytes = (rows + cols) * STEP_BYTES
-    a_map = _operand_map(packing, "a", p.m, rows, shape.cluster_n)
-    b_map = _operand_map(packing, "b", p.n * parts, cols, shape.cluster_m)
-    out = _engine_output(packing, shape, split)
-    constants: dict[str, Constant] = {
-        **packing.constants(),
-        "TILE_M": shape.rows,
-        "TILE_N": shape.cols,
-        "CLUSTER_M": shape.cluster_m,
-        "CLUSTER_N": shape.cluster_n,
-        "STAGES": stages,
-        "BLOCKS_PER_SM": shape.blocks_per_sm,
-        "A_ACROSS": packing.a.across,
-        "B_ACROSS": packing.b.across,
-        "ENGINE_STORES": out is not None,
-    }
-    return split.launch(
-        Path(__file__).with_suffix(".cu"),
-        blocks,
-        shape.threads,
-        constants,
-        out_width=4,
-        structs=(packing.fields(), (stage_bytes, *(out.index if out else (0,) * len(p.batch)))),
-        shared_bytes=shared_bytes,
-        tensor_maps=(a_map, b_map, _output_map(p, out) if out else a_map),
-    )
+def _fallback(packer: Packer, is_split: bool, structs: tuple[bytes, bytes]) -> Launch:
+    kernel, threads = _fallback_kernel(packer, is_split)
+    return Launch(kernel, packer.spec.gpu.multiprocessors, threads, structs)
 
 
-def _fallback(packing: Packing, split: Split) -> tuple[Launch, ...]:
-    """Split floats need a plain kernel behind them, for the values that cannot be split."""
-    p = packing.problem
-    if is_integer(p.dtype) or not packing.scheme.surveyed:
-        return ()
-    tiling = tilings(p.dtype)[0]
-    constants = {**packing.constants(), **tiling.constants(p)}
-    blocks = packing.gpu.multiprocessors
+@functools.lru_cache(256)
+def _fallback_kernel(packer: Packer, is_split: bool) -> tuple[Kernel, int]:
+    spec, tile = packer.spec, block_tiles(packer.spec.dtype)[0]
+    constants = {**packer.constants, **tile.constants(spec, is_long=True)}
     source = Path(__file__).with_name("fallback.cu")
-    return (
-        split.launch(source, blocks, tiling.threads, constants, 4, structs=(packing.fields(),)),
-    )
+    kernel = make_kernel(source, spec, tile.threads, constants, out_width=4, is_split=is_split)
+    return kernel, tile.threads
 
 
-def _lines_loaded(planes: Planes, lines: int, tile: int, sharers: int) -> int:
-    """A box stops at a short operand's end. What the stage holds beyond reaches no stored sum."""
-    return tile if planes.across or sharers > 1 else min(tile, lines)
-
-
-def _operand_map(
-    packing: Packing, side: Literal["a", "b"], lines: int, tile: int, sharers: int
-) -> TensorMap:
-    planes, size = packing.a if side == "a" else packing.b, packing.scheme.packed.itemsize
-    depth, step = packing.problem.k * packing.scheme.parts, STEP_BYTES // size
-    inner, outer, box = (lines, depth, step) if planes.across else (depth, lines, tile)
-    return TensorMap(
-        side if planes.in_place else "scratch",
-        0 if planes.in_place else planes.offset,
-        size,
-        (inner, outer, planes.matrices, planes.count),
-        (planes.pitch, planes.matrix_stride, planes.plane_stride),
-        (step, box // sharers, 1, 1),
-    )
-
-
-def _engine_output(packing: Packing, shape: _Shape, split: Split) -> Planes | None:
-    """`out`, if the copy engine can store it: written whole, in boxes that are 128 bytes wide."""
-    p = packing.problem
+def _output_map(p: Problem, out: Planes) -> TensorMap:
     size = p.out.dtype.itemsize
-    too_narrow = shape.cols // packing.scheme.parts * size < STEP_BYTES
-    # The engine clips a box only to whole 16-byte pieces.
-    if split.count > 1 or p.has_beta or size > 8 or too_narrow or p.n * size % 16:
-        return None
-    return as_stored(p.out)
-
-
-def _output_map(problem: Problem, out: Planes) -> TensorMap:
-    size = problem.out.dtype.itemsize
-    shape, strides = (problem.n, problem.m, out.matrices), (out.pitch, out.matrix_stride)
-    return TensorMap("out", 0, size, shape, strides, (STEP_BYTES // size, _BOX_ROWS, 1))
+    shape, strides = (p.n, p.m, out.matrices), (out.pitch, out.matrix_stride)
+    return TensorMap("out", 0, size, shape, strides, (STEP_BYTES // size, _STORE_ROWS, 1))

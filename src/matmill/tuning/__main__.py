@@ -1,0 +1,40 @@
+"""python -m matmill.tuning record FILE, on a GPU; then fit FILE, anywhere."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from matmill.tuning import fit as fitting
+from matmill.tuning.cases import Timings, draw_cases
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def record(file: Path, cases: int = 400, seed: int = 0) -> None:
+    """Time the candidates for seeded products and for FILE's, and add them to FILE."""
+    from matmill.tuning import record as recording
+
+    earlier = Timings.load(file).device if file.exists() else {}
+    recording.record([*draw_cases(cases, seed), *earlier], earlier).save(file)
+
+
+@app.command()
+def fit(file: Path) -> None:
+    """Print the rates that fit FILE best, as rows for rates.py, and how well they do."""
+    timings = Timings.load(file)
+    rates = fitting.fit(timings, timings.gpu.rates)
+    for name in fitting.FITTED:
+        print(f"{name}: float = {getattr(rates, name):.3g}")
+    for name in fitting.strategies_of(timings):
+        errors = np.expm1(abs(fitting.errors(timings, rates, name)))
+        print(f"# {name}: {len(errors)} timings, half of them within {np.median(errors):.0%}")
+    regrets = [x for x in fitting.regrets(timings, rates) if x]
+    print(f"# choices take {np.mean(regrets):.3f} times the best, and {max(regrets):.2f} at worst")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,90 @@
+"""How well rates predict recorded timings, and the rates that predict them best."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from matmill import planner
+from matmill.devices.rates import Rates
+from matmill.strategies.spec import sizes_of, spec_of
+from matmill.strategies.tuned import call_seconds, host_seconds
+from matmill.tuning.cases import Timings, name_of
+
+_NAMES = [field.name for field in dataclasses.fields(Rates)]
+FITTED = _NAMES[_NAMES.index("host_call") :]
+_ROUNDS = 8
+_OUTLIER = 0.15  # Past this error, in logarithms, a timing pulls no harder.
+_DAMPING = 0.05
+
+
+def errors(timings: Timings, rates: Rates, strategy: str | None = None) -> NDArray[np.float64]:
+    """The logarithm of each estimate over its timing, for one strategy, "host", or all."""
+    gpu = dataclasses.replace(timings.gpu, fitted=rates)
+    ratios = [
+        host_seconds(rates, *x[:2]) / x[2] for x in timings.host if strategy in (None, "host")
+    ]
+    for case, times in timings.device.items() if strategy != "host" else ():
+        found = case.candidates(gpu, strategy)
+        ratios += [
+            found[name].device_seconds / time for name, time in times.items() if name in found
+        ]
+    return np.log(ratios)
+
+
+def regrets(timings: Timings, rates: Rates) -> Iterator[float | None]:
+    """A call's time by the planner's choice, over that by the best; None if it was not timed.
+
+    Handicaps count, since they are preferences and not errors.
+    """
+    gpu = dataclasses.replace(timings.gpu, fitted=rates)
+    for case, times in timings.device.items():
+        p = case.problem()
+        choice = planner.pick(spec_of(p, gpu), sizes_of(p), None)
+        assert choice
+        calls = {}
+        for name, candidate in case.candidates(gpu).items():
+            if name in times:
+                program = candidate.bind(p)
+                host = host_seconds(rates, len(program.launches), bool(program.gemm))
+                calls[name] = call_seconds(host, times[name]) + candidate.handicap
+        yield calls[name_of(choice)] / min(calls.values()) if name_of(choice) in calls else None
+
+
+def strategies_of(timings: Timings) -> list[str]:
+    return ["host", *sorted({x.split()[0] for times in timings.device.values() for x in times})]
+
+
+def fit(timings: Timings, rates: Rates) -> Rates:
+    """Damped Gauss-Newton steps on the rates' logarithms, with Huber's weights."""
+    groups = strategies_of(timings)
+
+    def scaled(factors: dict[str, float]) -> Rates:
+        changed = {name: float(f"{getattr(rates, name) * x:.3g}") for name, x in factors.items()}
+        return dataclasses.replace(rates, **changed)  # type: ignore[arg-type]
+
+    for _ in range(_ROUNDS):
+        now = {group: errors(timings, rates, group) for group in groups}
+        slopes = []
+        for name in FITTED:
+            nudged, owner = scaled({name: 1.1}), name.partition("_")[0]
+            slopes.append(
+                np.concatenate(
+                    [
+                        errors(timings, nudged, x) - now[x]
+                        if owner == x or owner not in groups
+                        else 0 * now[x]
+                        for x in groups
+                    ]
+                )
+                / np.log(1.1)
+            )
+        jacobian, error = np.array(slopes).T, np.concatenate(list(now.values()))
+        weighted = jacobian.T * np.minimum(1, _OUTLIER / np.maximum(abs(error), 1e-9))
+        curvature = weighted @ jacobian + _DAMPING * np.eye(len(FITTED))
+        step = np.clip(np.linalg.solve(curvature, -weighted @ error), -0.5, 0.5)
+        rates = scaled(dict(zip(FITTED, np.exp(step), strict=True)))
+    return rates
