@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from matmill.execute.budget import parse_budget
 from support import (
     BFLOAT16,
     CPU,
@@ -21,7 +22,6 @@ from support import (
 
 import matmill
 from matmill.execute import panels, progress
-from matmill.execute.budget import parse_budget
 from matmill.planner import choose_for_gpu
 
 SMALL = {"memory_limit": "64KiB"}

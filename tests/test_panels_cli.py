@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matmill.execute.panels import Bench
 from support import BFLOAT16, assert_product, random_operands
 
 from matmill import cli, files
 from matmill.cli import progress
-from matmill.execute.panels import Bench
 
 ARGUMENTS = ["multiply", "a.npy", "b.npy", "-o", "c.npy", "--memory-limit", "64KiB"]
 

@@ -9,15 +9,13 @@ from typing import Any, Literal, TypedDict, Unpack
 from matmill import execute
 from matmill.dtypes import Casting
 from matmill.errors import format_bytes, format_seconds
-from matmill.execute.job import Job, Scalars
-from matmill.execute.jobs import Given, Options
+from matmill.execute.job import Job
 from matmill.execute.pairs import Pairs
-from matmill.integrations import multiply as _on_miss
-from matmill.integrations import multiply_each
+from matmill.integrations import multiply, multiply_each
+from matmill.options import KEYWORDS, Options, Scalars, parse_options, parse_scalars
 from matmill.strategies import Strategy
 
 _ONE, _ZERO = 1, 0
-_UNSCALED = None, False, False
 
 
 class MatmulOptions(TypedDict, total=False):
@@ -75,16 +73,10 @@ def matmul(
         memory_limit: Bytes, or text such as "2GiB": the most to use beside the operands and the
             result. Host arrays that need more go in panels.
     """
-    scalars, has_alpha, has_beta = (
-        _UNSCALED if alpha is _ONE and beta is _ZERO else execute.scaling(alpha, beta, out)
-    )
-    options = (
-        dtype, casting, modulus, overflow, precision, device, strategy, memory_limit,
-        has_alpha, has_beta,
-    )  # fmt: skip
-    return execute.multiply(
-        a, b, out if out is None else single_out(out), scalars, stream, options, _on_miss
-    )
+    scalars = None if alpha is _ONE and beta is _ZERO else parse_scalars(alpha, beta, out)
+    given = dtype, casting, modulus, overflow, precision, device, strategy, memory_limit
+    out = out if out is None else single_out(out)
+    return multiply(a, b, out, scalars, stream, parse_options(given, scalars))
 
 
 def matmul_each(
@@ -127,9 +119,9 @@ def _parse(out: Any, options: MatmulOptions) -> tuple[Scalars, Any, Options]:
     if unknown := [name for name in options if name not in defaults]:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}: use {', '.join(defaults)}")
     given = {**defaults, **options}
-    scalars, *effects = execute.scaling(given.pop("alpha"), given.pop("beta"), out)
-    stream = given.pop("stream")
-    return scalars, stream, Given(**given, has_alpha=effects[0], has_beta=effects[1])
+    scalars = parse_scalars(given["alpha"], given["beta"], out)
+    keywords = tuple([given[name] for name in KEYWORDS])
+    return scalars, given["stream"], parse_options(keywords, scalars)
 
 
 def single_out(out: Any) -> Any:
@@ -178,7 +170,7 @@ class Plan:
         if self._job.parts > 1:
             whole = self._job.request.problem()
             lines.insert(0, f"{whole}, in {self._job.parts:,} parts, of which the first is")
-        for name, verdict in choice.others:
+        for name, verdict in self._job.others():
             reason = verdict if isinstance(verdict, str) else f"about {format_seconds(verdict)}"
             lines.append(f"  not {name}: {reason}")
         if choice.panels:

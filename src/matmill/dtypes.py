@@ -44,7 +44,7 @@ class _DeviceDTypes(Mapping[str, DType]):
 
 class _Halves:
     def __contains__(self, dtype: DType) -> bool:
-        return dtype == FLOAT16 or is_bfloat16(dtype)
+        return dtype.itemsize == 2 and (dtype == FLOAT16 or is_bfloat16(dtype))
 
 
 # Every device multiplies these. Object and long double arrays are left to NumPy.
@@ -139,12 +139,6 @@ def residue_dtype(a: DType, b: DType, given: DType | None, modulus: int) -> DTyp
 def narrowest_holding(value: int) -> str | None:
     names = ("int8", "int16", "int32", "int64", "uint64")
     return next((x for x in names if np.iinfo(x).min <= value <= np.iinfo(x).max), None)
-
-
-def allows_tf32(precision: str, result: DType) -> bool:
-    if precision not in ("highest", "high"):
-        raise ValueError(f"unknown precision {precision!r}: use 'highest', or 'high' to allow TF32")
-    return precision == "high" and result.name in ("float32", "complex64")
 
 
 def scaling_dtype(result: DType, out: DType) -> DType:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,7 +19,8 @@ from matmill.devices.cpu import Cpu
 from matmill.devices.program import Gpu
 from matmill.dtypes import DType, is_device_dtype
 from matmill.errors import format_bytes
-from matmill.problem import ALWAYS_ALLOWED_SCRATCH, VECTOR_BYTES, Matrices, Problem, alignment_of
+from matmill.panels import OUT, A, B, Panels
+from matmill.problem import ALWAYS_ALLOWED_SCRATCH, Matrices, Problem, Shape, alignment_of
 from matmill.strategies.base import (
     ClassicStrategy,
     CpuStrategy,
@@ -28,7 +30,6 @@ from matmill.strategies.base import (
     UnsuitableError,
 )
 from matmill.strategies.cpu.compiled import CompiledStrategy
-from matmill.strategies.cpu.modular import ModularStrategy
 from matmill.strategies.spec import Sizes, Spec, sizes_of, spec_of
 from matmill.strategies.tuned import (
     Candidate,
@@ -42,6 +43,8 @@ from matmill.strategies.tuned import (
 S = TypeVar("S", bound=Strategy)
 
 _NARROWEST_PANEL = 256  # Below this, packing the other operand again costs more than the product.
+_NUMPY: CpuStrategy = strategies.NumPy()
+_WITHOUT_KERNELS = _NUMPY, strategies.Blas()
 _TUNED = [x for x in strategies.AUTOMATIC if isinstance(x, TunedStrategy)]
 
 
@@ -70,7 +73,23 @@ def find_strategy(given: str | Strategy | None) -> Strategy | None:
     return strategies.ALL[given]
 
 
-def choose_for_cpu(
+def choose_for_cpu(problem: Problem, cpu: Cpu) -> Choice[CpuStrategy]:
+    """Of the strategies that need no kernel. Those that do are weighed by `search_for_cpu`."""
+    least, best = 0.0, _NUMPY
+    if problem.multiplications:
+        least = math.inf
+        for strategy in _WITHOUT_KERNELS:
+            if strategy._least_seconds < least:
+                try:
+                    seconds = strategy._estimate(problem, cpu)
+                except UnsuitableError:
+                    continue
+                if seconds < least:
+                    least, best = seconds, strategy
+    return Choice(problem, best, least)
+
+
+def search_for_cpu(
     problem: Problem, cpu: Cpu, forced: Strategy | None, why_not_compiled: str | None = None
 ) -> Choice[CpuStrategy]:
     """`why_not_compiled` rules out the strategies that need a kernel."""
@@ -80,12 +99,7 @@ def choose_for_cpu(
         return Choice(problem, forced or strategies.NumPy(), 0.0)
 
     def cost(strategy: CpuStrategy) -> Choice[CpuStrategy]:
-        if not problem.modulus:
-            seconds = strategy._estimate(problem, cpu)
-        elif isinstance(strategy, ModularStrategy):
-            seconds = strategy._estimate_modulo(problem, cpu)
-        else:
-            raise UnsuitableError("it takes no modulus")
+        seconds = strategy._estimate(problem, cpu)
         if why_not_compiled and isinstance(strategy, CompiledStrategy):
             raise UnsuitableError(why_not_compiled)
         return Choice(problem, strategy, seconds)
@@ -155,7 +169,7 @@ def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[Kernel
     def cost(strategy: KernelStrategy) -> Choice[KernelStrategy]:
         if problem.modulus and isinstance(strategy, ClassicStrategy):
             raise UnsuitableError("it takes no modulus")
-        panels = _panels(strategy, problem, gpu, problem.scratch_limit)
+        panels = _in_panels(strategy, problem, gpu)
         seconds = sum(_call_seconds(panel.program, gpu) for panel in panels)
         if isinstance(strategy, TunedStrategy):
             seconds += family_of(strategy, spec_of(problem.folded(), gpu)).handicap
@@ -169,6 +183,12 @@ def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[Kernel
         except ValueError:  # This one needs no scratch at all.
             known = [strategies.General(splits=1)]
     return _cheapest(known if forced is None else [forced], cost)
+
+
+def losers(chosen: Choice[S], searched: Choice[S]) -> list[tuple[str, float | str]]:
+    """Every other strategy's estimate, or its refusal."""
+    everyone = [(searched.strategy.name, searched.seconds), *searched.others]
+    return [verdict for verdict in everyone if verdict[0] != chosen.strategy.name]
 
 
 def _check_types(*dtypes: DType) -> None:
@@ -227,47 +247,37 @@ def _cheapest(candidates: list[S], cost: Callable[[S], Choice[S]]) -> Choice[S]:
     return replace(best, others=(*((c.strategy.name, c.seconds) for c in rest), *refusals))
 
 
-def _panels(strategy: KernelStrategy, problem: Problem, gpu: Gpu, limit: int) -> tuple[Panel, ...]:
-    """The whole problem, or halves of halves until each one's scratch is within the limit."""
+def _in_panels(strategy: KernelStrategy, problem: Problem, gpu: Gpu) -> tuple[Panel, ...]:
+    """The whole problem, or parts of the result whose scratch is each within the limit."""
+    arrays, limit = (problem.a, problem.b, problem.out), problem.scratch_limit
+    strides = [
+        [step * x.dtype.itemsize for step in (*x.batch_strides, x.row_stride, x.col_stride)]
+        for x in arrays
+    ]
 
-    @functools.cache  # Most halves are alike.
-    def cover(part: Problem) -> tuple[Panel, ...]:
-        program = strategy._program(part, gpu)
-        if program.scratch_bytes <= limit:
-            return (Panel(program),)
-        if part.count == 1 and max(part.m, part.n) <= _NARROWEST_PANEL:
-            raise _over_limit(limit)
-        first, second, (a, b, out) = _halve(part)
-        moved = (
-            Panel(p.program, (p.offsets[0] + a, p.offsets[1] + b, p.offsets[2] + out))
-            for p in cover(second)
-        )
-        return (*cover(first), *moved)
+    @functools.cache
+    def program(panels: Panels, sizes: Shape) -> Program:
+        def part(side: int, x: Matrices) -> Matrices:
+            rows, cols = panels.shape(side, sizes)[-2:]
+            alignment = alignment_of(x.alignment, *panels.hops(side, strides[side]))
+            return replace(x, batch=sizes[:-3], rows=rows, cols=cols, alignment=alignment)
 
-    return cover(problem)
+        return strategy._program(problem.over(*itertools.starmap(part, enumerate(arrays))), gpu)
 
+    def scratch(panels: Panels) -> int:
+        return max(program(panels, sizes).scratch_bytes for sizes in panels.distinct_sizes())
 
-def _halve(problem: Problem) -> tuple[Problem, Problem, tuple[int, int, int]]:
-    """Two halves, and the byte offsets of the second's a, b and out."""
-    if problem.count == 1 and problem.n > problem.m:
-        first, second, (b, a, out) = _halve(problem.transposed())
-        return first.transposed(), second.transposed(), (a, b, out)
-    axis = problem.batch.index(max(problem.batch))
-    by_batch = problem.count > 1
-    whole = problem.batch[axis] if by_batch else problem.m
-    half = whole // 2 if by_batch else whole // 2 // VECTOR_BYTES * VECTOR_BYTES
+    weights = problem.a.dtype.itemsize, problem.b.dtype.itemsize, 0
+    shortest = _NARROWEST_PANEL, _NARROWEST_PANEL, math.inf
+    panels = Panels.of(problem).within(limit, scratch, weights, shortest)
+    if scratch(panels) > limit:
+        raise _over_limit(limit)
 
-    def part(x: Matrices, start: int, size: int) -> tuple[Matrices, int]:
-        stride = x.batch_strides[axis] if by_batch else x.row_stride
-        offset = start * stride * x.dtype.itemsize
-        x = replace(x, alignment=alignment_of(x.alignment, offset))
-        if by_batch:
-            return replace(x, batch=(*x.batch[:axis], size, *x.batch[axis + 1 :])), offset
-        return replace(x, rows=size), offset
+    def offset(side: int, starts: Shape) -> int:
+        pairs = zip(panels.index(side, starts), strides[side], strict=True)
+        return sum((span.start or 0) * stride for span, stride in pairs)
 
-    def piece(start: int, size: int) -> tuple[Problem, tuple[int, int, int]]:
-        (a, at_a), (out, at_out) = part(problem.a, start, size), part(problem.out, start, size)
-        b, at_b = part(problem.b, start, size) if by_batch else (problem.b, 0)
-        return replace(problem, a=a, b=b, out=out), (at_a, at_b, at_out)
-
-    return piece(0, half)[0], *piece(half, whole - half)
+    return tuple(
+        Panel(program(panels, sizes), (offset(A, starts), offset(B, starts), offset(OUT, starts)))
+        for starts, sizes in panels
+    )

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import TypeAlias
 
-from matmill.dtypes import FLOAT32, HALVES, WIDE, Casting, DType, accumulator, result_dtype
+from matmill.dtypes import FLOAT32, HALVES, WIDE, DType, accumulator
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -291,17 +291,6 @@ def _broadcast(a: Shape, b: Shape) -> Shape | None:
     return tuple(y if x == 1 else x for x, y in pairs)
 
 
-def check(
-    a: ArraySpec, b: ArraySpec, out: ArraySpec | None, dtype: DType | None, casting: Casting
-) -> tuple[ArraySpec, DType]:
-    """The result (`out`, or a new dense array) and the type of the arithmetic."""
-    dtype = result_dtype(a.dtype, b.dtype, out.dtype if out else None, dtype, casting)
-    shape = result_shape(a.shape, b.shape, out.shape if out else None)
-    if out and out.nbytes and any(stride == 0 for _, stride in out.axes):
-        raise ValueError("out is a broadcast view, whose elements share memory: pass a copy")
-    return out or ArraySpec.dense(shape, dtype), dtype
-
-
 def pose(a: ArraySpec, b: ArraySpec, out: ArraySpec) -> tuple[Matrices, Matrices, Matrices]:
     """Checked arrays as batches of matrices, with as few batch axes as their strides allow."""
     has_rows, has_cols = len(a.shape) > 1, len(b.shape) > 1
@@ -315,7 +304,14 @@ def pose(a: ArraySpec, b: ArraySpec, out: ArraySpec) -> tuple[Matrices, Matrices
 
 
 def _as_matrices(spec: ArraySpec, has_rows: bool, has_cols: bool, batch: Shape) -> Matrices:
-    size, sizes = spec.dtype.itemsize, list(spec.shape)
+    size = spec.dtype.itemsize
+    if len(spec.shape) == has_rows + has_cols == 2:  # The commonest case, with no loop.
+        (rows, cols), (down, across) = spec.shape, spec.strides
+        down, across = down // size * (rows > 1), across // size * (cols > 1)
+        return Matrices(
+            spec.dtype, rows, cols, down, across, batch, (0,) * len(batch), spec.alignment
+        )
+    sizes = list(spec.shape)
     steps = [step // size if n > 1 else 0 for n, step in zip(sizes, spec.strides, strict=True)]
     cols, col_stride = (sizes.pop(), steps.pop()) if has_cols else (1, 0)
     rows, row_stride = (sizes.pop(), steps.pop()) if has_rows else (1, 0)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from matmill.arrays import foreign
-from matmill.arrays.base import Library
+from matmill.arrays.base import Library, Signature
 from matmill.arrays.meaning import check_is_plain
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import DEVICE_DTYPES, DType
@@ -17,16 +18,32 @@ from matmill.dtypes import DEVICE_DTYPES, DType
 LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY}
 
 
+class _Signers(dict[type, Callable[[Any], Signature | None]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Signature | None]:
+        if kind not in LIBRARIES:
+            return lambda array: None
+        return self.setdefault(kind, LIBRARIES[kind].signature_if_plain)
+
+
+#: `SIGNATURES[type(x)](x)` is the signature of a plain array of a known type, and else None.
+SIGNATURES = _Signers()
+
+
+def signature_of(array: Any) -> Signature:
+    """For one that is plain already."""
+    return LIBRARIES[type(array)].signature(array)
+
+
 def library_of(array: Any) -> Library | None:
     """None for a foreign array. Lists and other array-likes are NumPy's."""
     if library := LIBRARIES.get(type(array)):
         return library
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        from matmill.arrays.torch_arrays import TorchLibrary
+        from matmill.arrays.torch_arrays import TORCH
         from matmill.arrays.torch_checks import check_class
 
         check_class(array)
-        library = LIBRARIES.setdefault(torch.Tensor, TorchLibrary())
+        library = LIBRARIES.setdefault(torch.Tensor, TORCH)
     elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         from matmill.arrays.cupy_arrays import CuPyLibrary
 
@@ -43,7 +60,7 @@ def library_of(array: Any) -> Library | None:
 def as_dtype(given: Any) -> DType | None:
     """A `dtype=` argument of NumPy's or PyTorch's."""
     if (torch := sys.modules.get("torch")) and isinstance(given, torch.dtype):
-        from matmill.arrays.torch_arrays import numpy_dtype
+        from matmill.arrays.torch_layouts import numpy_dtype
 
         return numpy_dtype(given)
     if isinstance(given, str) and given in DEVICE_DTYPES:  # NumPy may not know bfloat16 yet.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,21 +13,27 @@ from numpy.typing import NDArray
 from matmill.errors import format_bytes
 from matmill.problem import ArraySpec
 
+#: All of an array that a plan depends on, as a tuple that is quick to make and to hash: its
+#: library, its GPU, whether it is writable, and then what that library's `spec` needs.
+Signature: TypeAlias = tuple[Any, ...]
+
 
 class Library(ABC):
     """Describes and allocates one library's arrays. `gpu` is a CUDA index, or None on the host."""
 
     @abstractmethod
-    def signature(self, array: Any) -> Hashable | None:
-        """All that a plan depends on, cheaply; None where the array needs `plain` first.
+    def signature(self, array: Any) -> Signature:
+        """Of a plain array."""
 
-        It must never equal that of another library's array.
-        """
+    def signature_if_plain(self, array: Any) -> Signature | None:
+        """None where the array needs `plain` first, or a framework must see the product."""
+        return self.signature(array)
 
-    def signatures(self, arrays: Sequence[Any]) -> Iterable[Hashable] | None:
-        """Of many arrays at once; None where any needs `plain` first."""
-        found = list(map(self.signature, arrays))
-        return found if all(found) else None
+    @abstractmethod
+    def spec(self, signature: Signature) -> ArraySpec: ...
+
+    def describe(self, array: Any) -> ArraySpec:
+        return self.spec(self.signature(array))
 
     def plain(self, array: Any) -> Any:
         """The array, or a copy, whose memory holds just what `describe` says."""
@@ -35,9 +41,6 @@ class Library(ABC):
 
     def written(self, out: Any, target: Any) -> None:  # noqa: B027 (most need nothing)
         """Finish a write to `target`, which is `plain(out)`."""
-
-    @abstractmethod
-    def describe(self, array: Any) -> ArraySpec: ...
 
     @abstractmethod
     def gpu(self, array: Any) -> int | None: ...

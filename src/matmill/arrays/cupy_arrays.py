@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import cupy
 
-from matmill.arrays.base import Library, out_of_memory
+from matmill.arrays.base import Library, Signature, out_of_memory
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of
 
 
@@ -24,13 +24,16 @@ class _Stream:
 
 
 class CuPyLibrary(Library):
-    def signature(self, array: Any) -> Hashable:
+    def signature(self, array: Any) -> Signature:
         memory = array.data
         misalignment = memory.ptr % VECTOR_BYTES
-        return "cupy", array.shape, array.strides, array.dtype, memory.device_id, misalignment
+        return self, memory.device_id, True, array.shape, array.strides, array.dtype, misalignment
 
-    def describe(self, array: Any) -> ArraySpec:
-        return ArraySpec(array.shape, array.strides, array.dtype, alignment_of(array.data.ptr))
+    signature_if_plain = signature
+
+    def spec(self, signature: Signature) -> ArraySpec:
+        shape, strides, dtype, misalignment = signature[3:]
+        return ArraySpec(shape, strides, dtype, alignment_of(misalignment))
 
     def gpu(self, array: Any) -> int:
         return int(array.device.id)

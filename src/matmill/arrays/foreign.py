@@ -29,6 +29,7 @@ class View:
     owner: object
     writable: bool = True
     stream: int | None = None  # Where earlier work on it may still be queued.
+    gpu: int | None = None  # Known once it is an operand there.
 
     def to_numpy(self) -> NDArray[Any]:
         """For host memory. Unlike `numpy.from_dlpack`, this knows bfloat16."""

@@ -5,23 +5,29 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from matmill.arrays.base import Library
+from matmill.arrays.base import Library, Signature
 from matmill.arrays.meaning import check_is_plain, leaf_types
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of
 
 _HEADER_BYTES = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
+_memory_at: Callable[[int], Any] = (ctypes.c_char * (sys.maxsize // 2)).from_address
 
 
 def address_of(array: NDArray[Any]) -> int:
     """NumPy's PyArray_DATA, which its ABI fixes. `array.ctypes.data` takes five times as long."""
     return _word_at(id(array) + _HEADER_BYTES).value
+
+
+def borrowed(pointer: int, spec: ArraySpec) -> NDArray[Any]:
+    """A view of host memory with no negative strides. It does not keep the memory alive."""
+    return np.ndarray(spec.shape, spec.dtype, _memory_at(pointer), 0, spec.strides)
 
 
 def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
@@ -30,15 +36,19 @@ def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
 
 
 class NumPyLibrary(Library):
-    def signature(self, array: Any) -> Hashable | None:
-        if type(array) is not np.ndarray:
-            return None
-        flags, dtype = array.flags, array.dtype
-        if not (flags.aligned and dtype.isnative):
-            return None
-        misalignment = address_of(array) % VECTOR_BYTES
-        # By number, since `long` and `longlong` are equal types with different scalars.
-        return "numpy", array.shape, array.strides, dtype.num, misalignment, flags.writeable
+    def signature(self, array: Any) -> Signature:
+        dtype, misalignment = array.dtype, address_of(array) % VECTOR_BYTES
+        return (
+            self, None, array.flags.writeable, array.shape, array.strides, dtype, misalignment,
+            dtype.num,  # `long` and `longlong` are equal types with different scalars.
+        )  # fmt: skip
+
+    def signature_if_plain(self, array: Any) -> Signature | None:
+        return self.signature(array) if array.flags.aligned and array.dtype.isnative else None
+
+    def spec(self, signature: Signature) -> ArraySpec:
+        shape, strides, dtype, misalignment = signature[3:7]
+        return ArraySpec(shape, strides, dtype, alignment_of(misalignment))
 
     def plain(self, array: Any) -> NDArray[Any]:
         if (dask := sys.modules.get("dask.array")) and isinstance(array, dask.Array):
@@ -56,9 +66,6 @@ class NumPyLibrary(Library):
     def written(self, out: Any, target: Any) -> None:
         if target is not out and not np.may_share_memory(out, target):
             out[...] = target
-
-    def describe(self, array: Any) -> ArraySpec:
-        return ArraySpec(array.shape, array.strides, array.dtype, alignment_of(self.pointer(array)))
 
     def gpu(self, array: Any) -> None:
         return None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,72 +12,53 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from matmill.arrays import torch_private
-from matmill.arrays.base import Library, out_of_memory
+from matmill.arrays.base import Library, Signature, out_of_memory
 from matmill.arrays.foreign import View
 from matmill.arrays.meaning import sparse_error
 from matmill.arrays.torch_checks import check_memory, check_no_names
-from matmill.arrays.torch_layouts import SEEN, are_stored, is_recorded, layouts
+from matmill.arrays.torch_layouts import TORCH_DTYPES, gpu_of, layout_of, learn_layout, seen_with
 from matmill.arrays.torch_private import current_gpu, empty_on_current_gpu, is_in_forward_mode
-from matmill.dtypes import BFLOAT16, DEVICE_DTYPES, DType
+from matmill.dtypes import BFLOAT16
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of, dense_strides
 
-_TO_TORCH = {dtype: getattr(torch, name) for name, dtype in DEVICE_DTYPES.items()}
-_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
-
-
-def numpy_dtype(dtype: Any) -> DType:
-    if dtype not in _FROM_TORCH:
-        raise TypeError(f"matmill cannot multiply {dtype}: use one of {', '.join(DEVICE_DTYPES)}")
-    return _FROM_TORCH[dtype]
-
-
-def torch_dtype(dtype: DType) -> Any:
-    return _TO_TORCH[dtype]
+_gpu_count = functools.cache(torch.cuda.device_count)
 
 
 def needs_gradient(array: Any) -> bool:
     if array.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad.unpack_dual(array).tangent is not None
+    return is_in_forward_mode() and forward_ad.unpack_dual(array).tangent is not None
 
 
 class TorchLibrary(Library):
-    def signature(self, array: Any) -> Hashable | None:
+    def signature(self, array: Any) -> Signature:
+        layout = layout_of(array)
+        return self, layout.gpu, True, layout, array.data_ptr() % VECTOR_BYTES
+
+    def signature_if_plain(self, array: Any) -> Signature | None:
         try:
-            if is_in_forward_mode() and needs_gradient(array):
+            if (array.requires_grad or is_in_forward_mode()) and needs_gradient(array):
                 return None
-            for recognises, known in SEEN.get(array.shape, ()):  # `layouts`, without calling it.
+            for recognises, known in seen_with(array.shape):
                 if recognises(array):
-                    layout = known[0]
+                    layout = known
                     break
             else:
-                if not array.is_cuda or array.requires_grad:
+                if not (new := learn_layout(array)):
                     return None
-                if is_recorded():
-                    return object()  # It finds no job, so the call goes where PyTorch sees it.
-                if not (new := layouts([array])):
-                    return None
-                layout = new[0]
-            end = array.storage_offset() * layout.itemsize + layout.span
-            if array.untyped_storage().nbytes() < end:  # `are_stored`, without calling it.
+                layout = new
+            misalignment, itemsize = array.data_ptr() % VECTOR_BYTES, layout.itemsize
+            # A storage can shrink under its tensor, and no guard notices.
+            end = array.storage_offset() * itemsize + layout.span
+            if misalignment % itemsize or array.untyped_storage().nbytes() < end:
                 return None
-            return layout, array.data_ptr() % VECTOR_BYTES
-        except RuntimeError:  # It has no strided memory: it is sparse, or torch.func's wrapper.
+        except RuntimeError:  # It has no strided memory: it is nested, or torch.func's wrapper.
             return None
+        return self, layout.gpu, True, layout, misalignment
 
-    def signatures(self, arrays: Sequence[Any]) -> Iterable[Hashable] | None:
-        if is_in_forward_mode() or is_recorded():
-            return None
-        try:
-            pointers = list(map(self.pointer, arrays))
-            found = layouts(arrays) if arrays else []
-        except RuntimeError:
-            return None
-        if found is None or not are_stored(arrays, found):
-            return None
-        if alignment_of(*pointers) == VECTOR_BYTES:
-            return found  # A layout alone is quicker to look up.
-        return zip(found, [pointer % VECTOR_BYTES for pointer in pointers], strict=True)
+    def spec(self, signature: Signature) -> ArraySpec:
+        layout, misalignment = signature[3:]
+        return ArraySpec(layout.shape, layout.strides, layout.dtype, alignment_of(misalignment))
 
     def plain(self, array: Any) -> Any:
         if array.layout != torch.strided or array.is_nested:
@@ -102,30 +84,22 @@ class TorchLibrary(Library):
         else:  # So that autograd notices, if it saved the old values.
             torch.autograd.graph.increment_version(out)
 
-    def describe(self, array: Any) -> ArraySpec:
-        dtype = numpy_dtype(array.dtype)
-        strides = tuple(stride * dtype.itemsize for stride in array.stride())
-        return ArraySpec(tuple(array.shape), strides, dtype, alignment_of(array.data_ptr()))
-
     def gpu(self, array: Any) -> int | None:
-        if array.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"matmill cannot reach a tensor on {array.device}: move it with cpu()")
-        index: int | None = array.device.index if array.is_cuda else None
-        return index
+        return gpu_of(array.device)
 
     # PyTorch's own functions, with no Python frame round them: every call goes through these.
     pointer = staticmethod(torch.Tensor.data_ptr)
     current_stream: Any = staticmethod(torch_private.current_stream)
 
     def allocator(self, spec: ArraySpec, gpu: int) -> Callable[[], Any]:
-        shape, dtype, device = spec.shape, _TO_TORCH[spec.dtype], torch.device("cuda", gpu)
-        strides, only_gpu = dense_strides(shape), torch.cuda.device_count() == 1
+        shape, dtype = spec.shape, TORCH_DTYPES[spec.dtype]
+        strides, only_gpu = dense_strides(shape), _gpu_count() == 1
 
         def allocate() -> Any:
             try:
                 if only_gpu or current_gpu() == gpu:
                     return empty_on_current_gpu(shape, strides, dtype)
-                return torch.empty(shape, dtype=dtype, device=device)
+                return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu}")
             except torch.cuda.OutOfMemoryError:
                 raise out_of_memory(spec, f"cuda:{gpu}") from None
 
@@ -141,6 +115,11 @@ class TorchLibrary(Library):
         return View(array.data_ptr(), self.describe(array), array).to_numpy()
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
-        if array.dtype == BFLOAT16:
+        dtype = array.dtype
+        if dtype == BFLOAT16:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array.view(array.dtype.name))
+        # PyTorch refuses `ulonglong`, though it is the same as uint64.
+        return torch.from_numpy(array.view(dtype.name) if dtype.char in "qQ" else array)
+
+
+TORCH = TorchLibrary()

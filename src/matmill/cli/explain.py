@@ -27,10 +27,11 @@ from matmill.devices.cuda import open_gpu
 from matmill.devices.program import Gpu
 from matmill.dtypes import FLOAT32
 from matmill.errors import format_bytes, format_seconds
-from matmill.execute.job import Job, Request, Scalars
+from matmill.execute.job import Job, Request, make_request
 from matmill.execute.on_cpu import CpuJob
-from matmill.planner import choose_for_gpu
-from matmill.problem import ArraySpec, Problem, check
+from matmill.options import Options, Scalars
+from matmill.planner import choose_for_gpu, losers, search
+from matmill.problem import ArraySpec, Problem
 
 
 def explain(
@@ -63,7 +64,6 @@ def explain(
         readings = readings_of(2, decimal, skip_rows, skip_columns)
         arrays = load_operands((Path(a), Path(b)), requested, readings)
         x, y = (NUMPY.describe(NUMPY.plain(array)) for array in arrays)
-    out, result = check(x, y, None, requested, "same_kind")
     facts = (
         cards.named_card(card)
         if card
@@ -71,7 +71,9 @@ def explain(
     )
 
     def job(is_forced: bool) -> Job:
-        request = Request(x, y, out, result, False, False, forced if is_forced else None)
+        request = make_request(
+            x, y, None, Options(requested, strategy=forced if is_forced else None)
+        )
         return CpuJob(request) if isinstance(facts, Cpu) else _PaperJob(request, facts)
 
     chosen = job(is_forced=True)
@@ -95,7 +97,10 @@ class _PaperJob(Job):
 
     def __init__(self, request: Request, gpu: Gpu) -> None:
         self.request, self.device_name = request, gpu.model
-        self.choice = choose_for_gpu(request.problem(), gpu, request.strategy)
+        self.choice, self._gpu = choose_for_gpu(request.problem(), gpu, request.strategy), gpu
+
+    def others(self) -> list[tuple[str, float | str]]:
+        return losers(self.choice, search(self.choice.problem, self._gpu, self.request.strategy))
 
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         raise NotImplementedError

@@ -20,8 +20,8 @@ from matmill.cli import inputs, settings
 from matmill.cli.output import note
 from matmill.cli.progress import progress_bar
 from matmill.dtypes import is_bfloat16
-from matmill.execute.budget import parse_budget
 from matmill.files.source import PIPE
+from matmill.options import parse_budget
 from matmill.problem import Shape, result_shape
 
 _MOST_SHOWN = 1000

@@ -7,7 +7,7 @@ import struct
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
@@ -47,6 +47,10 @@ class Gpu:
     @functools.cached_property
     def rates(self) -> Rates:
         return self.fitted or rates_of(self.capability)
+
+    @functools.cached_property
+    def without_cublas(self) -> Gpu:
+        return replace(self, has_cublas=False)
 
     @property
     def architecture(self) -> str:

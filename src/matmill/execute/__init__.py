@@ -2,91 +2,75 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from matmill.arrays import LIBRARIES
-from matmill.arrays.numpy_arrays import NUMPY
-from matmill.execute.job import Job, Scalars
-from matmill.execute.jobs import JOBS, Options, find_job
-from matmill.execute.operands import Operands, check_writable
+from matmill.arrays import SIGNATURES, signature_of
+from matmill.arrays.base import Library
+from matmill.execute.job import Job
+from matmill.execute.jobs import job_for
+from matmill.execute.operands import Operands
+from matmill.options import Options, Scalars
 
 
-def multiply(
-    a: Any,
-    b: Any,
-    out: Any,
-    scalars: Scalars,
-    stream: Any,
-    options: Options,
-    on_miss: Callable[..., Any] | None = None,
-) -> Any:
-    """By the job that an earlier call left, or else by `on_miss`: `multiply_afresh` by default."""
-    kind = type(a)
-    if stream is None and type(b) is kind and (out is None or type(out) is kind):
-        # The common call, seen before, whose arrays need no converting or checking.
-        try:
-            signature = LIBRARIES[kind].signature  # job_key, without the cost of calling it.
-            job = JOBS[signature(a), signature(b), out is None or signature(out), options]
-        except (KeyError, TypeError):  # Not seen before, or an option cannot be a key.
-            pass
-        else:
-            if scalars is not None:
-                job.request.check_scalars(scalars)
-            result = job.run(a, b, out, scalars)
-            if out is not None:
-                LIBRARIES[kind].written(out, out)
-            elif kind is np.ndarray and not result.ndim:
-                return result[()]
+def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
+    """Here and now: nothing is recorded, traced or deferred."""
+    if stream is None:
+        result = multiply_plain(a, b, out, scalars, options)
+        if result is not NotImplemented:
             return result
-    return (on_miss or multiply_afresh)(a, b, out, scalars, stream, options)
+    return multiply_unwrapped(a, b, out, scalars, stream, options)
 
 
-def multiply_afresh(
+def multiply_plain(a: Any, b: Any, out: Any, scalars: Scalars, options: Options) -> Any:
+    """The short way, which nearly every call takes. NotImplemented if an array needs more."""
+    x, y = SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
+    z = None if out is None else SIGNATURES[type(out)](out)
+    if not (x and y and (z or out is None)):
+        return NotImplemented
+    job = job_for(x, y, z, options)
+    if job.libraries and len({library.current_stream(x[1]) for library in job.libraries}) > 1:
+        return NotImplemented  # Their streams must be ordered.
+    if scalars is not None:
+        job.request.check_scalars(scalars)
+    result = job.run(a, b, out, scalars)
+    if z:
+        z[0].written(out, out)
+    elif type(result) is np.ndarray and not result.ndim:
+        return result[()]
+    return result
+
+
+def multiply_unwrapped(
     a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options
 ) -> Any:
+    """For lists, subclasses, foreign arrays and lazy views, and for a stream that is named."""
     operands = Operands((a, b), () if out is None else (out,))
     operands.check_exact(options)
     if out is None and operands.gpu is not None and operands.maker is None:
         out = operands.new_foreign(plan(a, b, None, scalars, stream, options).request.out)
         operands = Operands((a, b), (out,))
-    with operands.opened(stream) as (x, y, *target):
-        job = _checked_job(operands, x, y, target, scalars, options)
-        result = job.run(x, y, target[0] if target else None, scalars)
+    with operands.opened(stream) as (x, y, *rest):
+        target = rest[0] if rest else None
+        job = find_job(x, y, target, scalars, options, operands.lead)
+        result = job.run(x, y, target, scalars)
     if out is not None:
         return out
-    return operands.from_numpy(result, a, b) if operands.lead is NUMPY else result
+    return operands.from_numpy(result, a, b) if operands.gpu is None else result
 
 
 def plan(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Job:
     """The job that `multiply` would run, with nothing written."""
-    operands = Operands((a, b) if out is None else (a, b, out), ())
-    with operands.opened(stream) as (x, y, *target):
-        if target:
-            check_writable(out, target[0])
-        return _checked_job(operands, x, y, target, scalars, options)
+    operands = Operands((a, b), () if out is None else (out,))
+    with operands.opened(stream, writes=False) as (x, y, *rest):
+        return find_job(x, y, rest[0] if rest else None, scalars, options, operands.lead)
 
 
-def _checked_job(
-    operands: Operands, a: Any, b: Any, target: list[Any], scalars: Scalars, options: Options
-) -> Job:
-    job = find_job(a, b, target[0] if target else None, options, operands.lead, operands.gpu)
+def find_job(a: Any, b: Any, out: Any, scalars: Scalars, options: Options, lead: Library) -> Job:
+    """For arrays that are plain already."""
+    z = None if out is None else signature_of(out)
+    job = job_for(signature_of(a), signature_of(b), z, options, lead)
     if scalars is not None:
         job.request.check_scalars(scalars)
     return job
-
-
-def scaling(alpha: Any, beta: Any, out: Any) -> tuple[Scalars, bool, bool]:
-    """alpha and beta for a job, and whether each has any effect."""
-    for name, value in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(value, (numbers.Number, np.generic)) or isinstance(value, np.flexible):
-            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    # PyTorch 2.7 cannot trace `bool` of a symbolic number.
-    has_alpha, has_beta = not alpha == 1, not beta == 0  # noqa: SIM201
-    if has_beta and out is None:
-        raise ValueError("beta scales what out already holds, so it needs out=")
-    scalars = (alpha if has_alpha else 1, beta if has_beta else 0)
-    return scalars if has_alpha or has_beta else None, has_alpha, has_beta

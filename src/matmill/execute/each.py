@@ -11,13 +11,13 @@ from matmill.arrays import LIBRARIES
 from matmill.arrays.base import Library
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.devices.program import CALL, KernelDevice
-from matmill.execute import multiply, plan
-from matmill.execute.job import Scalars
-from matmill.execute.jobs import Options, find_job, kernel_device
-from matmill.execute.operands import Operands, devices_differ
+from matmill.execute import find_job, multiply, plan
+from matmill.execute.jobs import devices_differ, kernel_device
+from matmill.execute.operands import Operands
 from matmill.execute.overflow import CheckedJob
 from matmill.execute.overlaps import with_inputs_safe
 from matmill.execute.pairs import Kind, Pairs, indices_by
+from matmill.options import Options, Scalars
 from matmill.strategies.cuda.grouped import grouped_launches
 
 _FEWEST_STACKED = 8
@@ -27,9 +27,8 @@ _STACK_BYTES = 16 << 20
 
 def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options) -> list[Any]:
     """The results, in order. `pairs` is as the caller gave it, and not empty."""
-    types = {*map(type, pairs.a), *map(type, pairs.b), *map(type, pairs.out)}
-    lead = LIBRARIES.get(types.pop())
-    if stream is None and lead and not types and (kinds := pairs.kinds_if_plain(lead, options)):
+    if stream is None and (kinds := pairs.kinds_if_plain(options)):
+        lead = LIBRARIES[type(pairs.a[0])]
         if len(gpus := {kind.gpu for kind in kinds}) > 1:
             raise devices_differ(gpus)
         results = _run(pairs, kinds, lead, gpus.pop(), scalars, options)
@@ -93,7 +92,7 @@ def _run(
                 for stack in stacks
                 for result in _multiply_stacked(pairs, kind, stack, scalars, options)
             ]
-        job = find_job(*pairs[members[0]], options, lead, gpu)
+        job = find_job(*pairs[members[0]], scalars, options, lead)
         if isinstance(job, CheckedJob):
             for index in members:
                 _check_overflow(job, index, pairs, scalars)
@@ -124,7 +123,7 @@ def _multiply_stacked(
 ) -> list[Any]:
     """Host matrices of one kind, as one batch."""
     product = multiply(*_stacked(pairs, kind, members), scalars, None, options)
-    product = product.reshape(len(members), *kind.out.shape)
+    product = product.reshape(len(members), *kind.request.out.shape)
     if not pairs.out:
         return [product[i, ...].copy() for i in range(len(members))]
     for index, result in zip(members, product, strict=True):
@@ -157,7 +156,7 @@ def _multiply_grouped(
     if pairs.out:
         results, at_out = [pairs.out[index] for index in members], pairs.pointers(pairs.out)[chosen]
     else:
-        allocators = {kind: lead.allocator(kind.out, gpu) for kind in set(kinds)}
+        allocators = {kind: lead.allocator(kind.request.out, gpu) for kind in set(kinds)}
         results = [allocators[kind]() for kind in kinds]
         at_out = np.fromiter(map(lead.pointer, results), np.int64, len(results))
     pointers = np.stack(

@@ -6,26 +6,42 @@ import functools
 import itertools
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from matmill.dtypes import DType, accumulator, as_scalar, check_scalar, is_integer, scaling_dtype
+import numpy as np
+
+from matmill.arrays.base import Library
+from matmill.dtypes import (
+    DType,
+    accumulator,
+    as_scalar,
+    check_scalar,
+    is_integer,
+    residue_dtype,
+    result_dtype,
+    scaling_dtype,
+)
+from matmill.options import Options, Scalars
 from matmill.planner import Choice
-from matmill.problem import ArraySpec, Problem, pose
+from matmill.problem import ArraySpec, Problem, pose, result_shape
 from matmill.strategies import Strategy
 
-Scalars: TypeAlias = tuple[Any, Any] | None  # alpha and beta, or None for 1 and 0.
+Make: TypeAlias = Callable[["Request"], "Job"]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Request:
+    """A checked call. Like a problem, it is a value that nothing changes."""
+
     a: ArraySpec
     b: ArraySpec
     out: ArraySpec
     dtype: DType
-    has_alpha: bool
-    has_beta: bool
-    strategy: Strategy | None
+    has_alpha: bool = False
+    has_beta: bool = False
+    strategy: Strategy | None = None
     allows_tf32: bool = False
     modulus: int = 0
     is_checked: bool = False  # For overflow.
@@ -52,40 +68,117 @@ class Request:
         if self.has_beta:
             check_scalar("beta", scalars[1], self.dtype)
 
-    def pack_scalars(self, given: Scalars) -> bytes:
+    def pack_scalars(self, scalars: Scalars) -> bytes:
         """With the modulus, as a kernel's Call holds them."""
-        scalars = given or (1, 0)
         if m := self.modulus:
-            return struct.pack("3Qd", int(scalars[0]) % m, m, int(scalars[1]) % m, 1 / m)
-        dtype = self._scalar_dtype
-        return b"".join(as_scalar(value, dtype).tobytes().ljust(16, b"\0") for value in scalars)
+            alpha, beta = scalars or (1, 0)
+            return struct.pack("3Qd", int(alpha) % m, m, int(beta) % m, 1 / m)
+        dtype, unscaled = _scalar_format(self.dtype, self.out.dtype)
+        return unscaled if scalars is None else _packed(scalars, dtype)
 
     def scales_by_zero(self, scalars: Scalars) -> bool:
         """cuBLAS then skips reading an array, and would miss the NaN that 0 · NaN is."""
         used = itertools.compress(scalars or (), (self.has_alpha, self.has_beta))
-        return any(as_scalar(value, self._scalar_dtype) == 0 for value in used)
+        return any(as_scalar(x, _scalar_format(self.dtype, self.out.dtype)[0]) == 0 for x in used)
 
-    @functools.cached_property
-    def _scalar_dtype(self) -> DType:
-        return accumulator(scaling_dtype(self.dtype, self.out.dtype))
+
+@functools.lru_cache(1024)
+def _scalar_format(result: DType, out: DType) -> tuple[DType, bytes]:
+    """With 1 and 0 in it."""
+    dtype = accumulator(scaling_dtype(result, out))
+    return dtype, _packed((1, 0), dtype)
+
+
+def _packed(scalars: tuple[Any, Any], dtype: DType) -> bytes:
+    return b"".join([as_scalar(value, dtype).tobytes().ljust(16, b"\0") for value in scalars])
+
+
+def make_request(a: ArraySpec, b: ArraySpec, out: ArraySpec | None, options: Options) -> Request:
+    """Raises NumPy's errors for shapes and types that do not fit."""
+    dtype, is_checked, allows_tf32 = _arithmetic(
+        a.dtype, b.dtype, out.dtype if out else None, options, a.dtype.num, b.dtype.num
+    )
+    shape = result_shape(a.shape, b.shape, out.shape if out else None)
+    if out is None:
+        out = ArraySpec.dense(shape, dtype)
+    elif 0 in out.strides and out.nbytes and any(stride == 0 for _, stride in out.axes):
+        raise ValueError("out is a broadcast view, whose elements share memory: pass a copy")
+    return Request(
+        a, b, out, dtype, options.has_alpha, options.has_beta, options.strategy, allows_tf32,
+        options.modulus, is_checked, options.memory_limit,
+    )  # fmt: skip
+
+
+@functools.lru_cache(1024)
+def _arithmetic(
+    a: DType, b: DType, out: DType | None, options: Options, *numbers: int
+) -> tuple[DType, bool, bool]:
+    """Its type, whether overflow is checked, and whether TF32 is allowed.
+
+    The `numbers` tell `long` from `longlong`, which are equal types with different scalars.
+    """
+    dtype, casting = options.dtype, options.casting
+    integers = is_integer(a) and is_integer(b)
+    if options.modulus:
+        if out is not None and (dtype is None or is_integer(dtype)):
+            dtype = out
+        dtype, casting = residue_dtype(a, b, dtype, options.modulus), "unsafe"
+    elif options.checks_overflow and integers:
+        if dtype is None and not is_integer(np.promote_types(a, b)):  # uint64 with a signed type.
+            dtype = out if out is not None and out.kind in "iu" else np.dtype(np.int64)
+        if dtype is not None and dtype.kind == "u" and casting == "same_kind":
+            casting = "unsafe"  # A negative operand keeps its value: only the result must fit.
+    dtype = result_dtype(a, b, out, dtype, casting)
+    is_checked = options.checks_overflow and integers and dtype.kind in "iu" and not options.modulus
+    if is_checked and out is not None:
+        if out.kind in "iu":
+            dtype = out  # What is stored is then the true value, however narrow the operands are.
+        elif options.has_beta:
+            raise TypeError(f"overflow='raise' with beta needs an integer out, and not {out}")
+    return dtype, is_checked, options.allows_tf32 and dtype.char in "fF"
 
 
 class Job(ABC):
+    """It holds shapes and kernels, never an array or anything of its values."""
+
     request: Request
     device_name: str
     choice: Choice[Any]
     parts = 1  # The panels of host arrays that it goes through. `choice` is for the first.
-    reusable = True  # False where it can run again, but the same arrays might be planned otherwise.
+    libraries: tuple[Library, ...] = ()  # Those of a GPU's arrays, if they differ.
 
     @property
     def seconds(self) -> float:
-        return self.choice.seconds * self.parts
+        job = self.current
+        return job.choice.seconds * job.parts
 
     @property
     def current(self) -> Job:
         """The job that would do the multiplying now. Only that one has a device and a choice."""
         return self
 
+    def others(self) -> Sequence[tuple[str, float | str]]:
+        """Each losing strategy's estimate or refusal, by the full search."""
+        return self.current.others()
+
     @abstractmethod
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         """Returns `out`, or a new array where that is None."""
+
+
+class Switching(Job):
+    """Asks, at each call, which job is to do the work. `on_run` is told of calls, not of plans."""
+
+    def __init__(self, choose: Callable[[], Job], on_run: Callable[[], None] | None = None) -> None:
+        self._choose, self._on_run = choose, on_run
+        self.request = choose().request
+
+    @property
+    def current(self) -> Job:
+        return self._choose().current
+
+    def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
+        job = self._choose()
+        if self._on_run:
+            self._on_run()
+        return job.run(a, b, out, scalars)

@@ -11,9 +11,9 @@ import numpy as np
 
 from matmill.arrays.base import Library
 from matmill.devices.program import CALL, Gpu, KernelDevice, Runner
-from matmill.execute.job import Scalars
 from matmill.execute.loops import run_each
 from matmill.execute.pairs import Kind, Pairs, indices_by
+from matmill.options import Scalars
 from matmill.planner import choose_for_list
 from matmill.problem import round_up
 from matmill.strategies.base import ClassicStrategy, Loop, Program
@@ -44,7 +44,7 @@ def listed_step(
         alike = [members[place] for place in places]
         programs = _programs(pairs, kind, len(alike), device.gpu)
         if any(program.gemm for program in programs) and not device.start_cublas():
-            programs = _programs(pairs, kind, len(alike), replace(device.gpu, has_cublas=False))
+            programs = _programs(pairs, kind, len(alike), device.gpu.without_cublas)
         for program in programs:
             count, runner = program.problem.count, device.load(program.launches, program.gemm)
             batches.append(_Batch(kind, alike[:count], program, runner))
@@ -79,7 +79,7 @@ def _run(
         addresses[2] = pairs.pointers(pairs.out)
     else:
         for batch in batches:
-            allocate = lead.allocator(batch.kind.out, gpu)
+            allocate = lead.allocator(batch.kind.request.out, gpu)
             for index in batch.members:
                 results[index] = allocate()
                 addresses[2, index] = lead.pointer(results[index])

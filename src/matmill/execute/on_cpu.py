@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextvars
-from collections import defaultdict
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from matmill.arrays.numpy_arrays import address_of
 from matmill.devices.cpu import this_cpu
 from matmill.dtypes import HALVES, accumulator, as_scalar, scaling_dtype
 from matmill.errors import DeviceError
-from matmill.execute.job import Job, Request, Scalars
-from matmill.planner import Choice, choose_for_cpu
+from matmill.execute.job import Job, Request
+from matmill.options import Scalars
+from matmill.planner import Choice, choose_for_cpu, search_for_cpu
 from matmill.strategies.base import CpuStrategy
 from matmill.strategies.cpu.compiled import CompiledStrategy
 from matmill.strategies.cpu.kernel import Kernel
@@ -26,11 +28,10 @@ _SAVED_BY_ONE_CALL = 0.5
 _SAVED_BY_REPEATS = 0.01
 # A kernel rounds floats differently from BLAS, so they take it from the first call or never.
 _SAVED_BY_A_FLOAT_CALL = 0.003
+_WORTH_A_SEARCH = 5e-4  # Until a job has taken this long, kernels are not even weighed.
 
 _HUGE_PAGE = 2 << 20
 _ALWAYS_FRESH_BYTES = 32 << 20  # malloc reuses smaller blocks, whose pages do not fault again.
-
-_seconds_forgone: defaultdict[Kernel, float] = defaultdict(float)  # By not having each kernel.
 
 # No device warns of overflow or NaN, and BLAS raises flags for values it never uses. Running in a
 # copy of this costs a tenth of what `np.errstate` does.
@@ -38,31 +39,41 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
+@functools.lru_cache(1024)
+def _forgone_without(kernel: Kernel) -> list[float]:
+    """The seconds that it would have saved so far, to be added to."""
+    return [0.0]
+
+
 class CpuJob(Job):
     device_name = "cpu"
+    _is_settled = True  # Else it may yet move to a kernel.
+    _spent = 0.0
+    _best: Choice[CpuStrategy] | None = None
+    _why_not_compiled = "its kernel would not save enough to repay loading it"
 
     def __init__(self, request: Request) -> None:
         self.request = request
         problem = request.problem()
-        self._best = choose_for_cpu(problem, this_cpu(), request.strategy)
-        self._take(self._best)
-        self._awaited: Kernel | None = None  # The best choice's kernel, until it is repaid.
-        if isinstance(self._best.strategy, CompiledStrategy) and request.strategy is None:
-            self._do_without_kernels("it is faster, but by too little to repay loading its kernel")
-            self._saving = self.choice.seconds - self._best.seconds
-            if request.is_exact:
-                self._awaited = self._best.strategy._work(problem).kernel
-                self._take_best_if_repaid()
-            elif self._saving >= _SAVED_BY_A_FLOAT_CALL:
-                self._take(self._best)
-        self._is_small = request.out.nbytes < _ALWAYS_FRESH_BYTES
-        # Indices that give all three the same number of axes, of which the last two are a matrix.
-        has_rows, has_cols = len(request.a.shape) > 1, len(request.b.shape) > 1
-        rows, cols = (slice(None) if has else None for has in (has_rows, has_cols))
-        rank = len(request.out.shape) + (not has_rows) + (not has_cols)
-        self._as_a = (*[None] * (rank - max(2, len(request.a.shape))), ..., rows, slice(None))
-        self._as_b = (*[None] * (rank - max(2, len(request.b.shape))), ..., slice(None), cols)
-        self._as_out = (..., rows, cols)
+        if request.strategy:
+            self._take(search_for_cpu(problem, this_cpu(), request.strategy))
+            return
+        self._take(choose_for_cpu(problem, this_cpu()))
+        if request.is_exact:
+            self._is_settled = False
+            if self.choice.seconds >= _WORTH_A_SEARCH:
+                self._weigh_kernels(runs=0)
+        elif self.choice.seconds >= _SAVED_BY_A_FLOAT_CALL:
+            best = search_for_cpu(problem, this_cpu(), None)
+            if self.choice.seconds - best.seconds >= _SAVED_BY_A_FLOAT_CALL:
+                self._take(best)
+
+    def others(self) -> Sequence[tuple[str, float | str]]:
+        is_compiled = isinstance(self.choice.strategy, CompiledStrategy)
+        why_not = None if is_compiled else self._why_not_compiled
+        return search_for_cpu(
+            self.choice.problem, this_cpu(), self.request.strategy, why_not
+        ).others
 
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         if shortcut := self._shortcut:
@@ -72,10 +83,23 @@ class CpuJob(Job):
             _QUIET.copy().run(shortcut, a, b, out)
         else:
             out = self._run_in_steps(a, b, out, scalars)
-        if kernel := self._awaited:
-            _seconds_forgone[kernel] += self._saving
-            self._take_best_if_repaid()
+        if not self._is_settled:
+            self._spent += self.choice.seconds
+            if self._spent >= _WORTH_A_SEARCH:
+                self._weigh_kernels(runs=1)
         return out
+
+    def _weigh_kernels(self, runs: int) -> None:
+        """Takes the best strategy's kernel once it is repaid, counting what `runs` have forgone."""
+        best = self._best = self._best or search_for_cpu(self.choice.problem, this_cpu(), None)
+        if isinstance(best.strategy, CompiledStrategy):
+            saving = self.choice.seconds - best.seconds
+            forgone = _forgone_without(best.strategy._work(best.problem).kernel)
+            forgone[0] += runs * saving
+            if saving < _SAVED_BY_ONE_CALL and forgone[0] < _SAVED_BY_REPEATS:
+                return
+            self._take(best)
+        self._is_settled = True
 
     @np.errstate(all="ignore")
     def _run_in_steps(self, a: Any, b: Any, out: Any, scalars: Scalars) -> NDArray[Any]:
@@ -101,7 +125,9 @@ class CpuJob(Job):
 
     def _new_result(self) -> NDArray[Any]:
         spec = self.request.out
-        if self._is_small or not isinstance(self.choice.strategy, CompiledStrategy):
+        if spec.nbytes < _ALWAYS_FRESH_BYTES or not isinstance(
+            self.choice.strategy, CompiledStrategy
+        ):
             return np.empty(spec.shape, spec.dtype)
         # Kernels run at the speed of memory, so faults on ragged ends would cost a quarter more.
         block = np.empty(spec.nbytes + 2 * _HUGE_PAGE, np.uint8)
@@ -111,40 +137,25 @@ class CpuJob(Job):
         if not (a.size and out.size):
             out[...] = 0
             return out
-        work = a[self._as_a], b[self._as_b], out[self._as_out]
+        as_a, as_b, as_out = _as_matrices(a.ndim, b.ndim, out.ndim)
+        work = a[as_a], b[as_b], self.request.dtype, self.request.modulus, out[as_out]
         try:
-            self._multiply(*work)
+            self.choice.strategy._multiply(*work)
         except DeviceError as error:
             if self.request.strategy:
                 raise
-            self._do_without_kernels(str(error))
-            self._multiply(*work)
+            self._why_not_compiled = str(error)
+            self._take(choose_for_cpu(self.choice.problem, this_cpu()))
+            self.choice.strategy._multiply(*work)
         return out
-
-    def _multiply(self, a: NDArray[Any], b: NDArray[Any], out: NDArray[Any]) -> None:
-        if modulus := self.request.modulus:
-            self.choice.strategy._multiply_modulo(a, b, modulus, out)
-        else:
-            self.choice.strategy._multiply(a, b, self.request.dtype, out)
 
     def _take(self, choice: Choice[CpuStrategy]) -> None:
         p = choice.problem
         is_bare = p.out.dtype == p.dtype and not (p.has_alpha or p.has_beta or p.modulus)
         # Objects run their own code, which needs the caller's context.
-        has_objects = any(x.dtype.hasobject for x in (p.a, p.b, p.out))
+        has_objects = p.a.dtype.hasobject or p.b.dtype.hasobject or p.out.dtype.hasobject
         suits = is_bare and p.multiplications and not has_objects
         self.choice, self._shortcut = choice, choice.strategy._shortcut(p) if suits else None
-
-    def _do_without_kernels(self, why: str) -> None:
-        self._take(choose_for_cpu(self._best.problem, this_cpu(), None, why))
-
-    def _take_best_if_repaid(self) -> None:
-        kernel = self._awaited
-        if kernel and (
-            self._saving >= _SAVED_BY_ONE_CALL or _seconds_forgone[kernel] >= _SAVED_BY_REPEATS
-        ):
-            self._take(self._best)
-            self._awaited = None
 
     def _scale(self, value: NDArray[Any], out: Any, alpha: Any, beta: Any) -> NDArray[Any]:
         if modulus := self.request.modulus:
@@ -163,3 +174,15 @@ class CpuJob(Job):
                 for new, old in pieces:
                     new += as_scalar(beta, dtype) * old
         return value
+
+
+@functools.lru_cache(256)
+def _as_matrices(a: int, b: int, out: int) -> tuple[Any, Any, Any]:
+    """Indices that give arrays of these ranks the same number of axes, the last two a matrix."""
+    rows, cols = (slice(None) if rank > 1 else None for rank in (a, b))
+    rank = out + (a == 1) + (b == 1)
+    return (
+        (*[None] * (rank - max(2, a)), ..., rows, slice(None)),
+        (*[None] * (rank - max(2, b)), ..., slice(None), cols),
+        (..., rows, cols),
+    )

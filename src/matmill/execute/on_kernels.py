@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from matmill.arrays.base import Library
 from matmill.devices.program import CALL, KernelDevice, Runner
-from matmill.execute.job import Job, Request, Scalars
+from matmill.execute.job import Job, Request
 from matmill.execute.loops import over_batch
-from matmill.planner import choose_for_gpu
+from matmill.options import Scalars
+from matmill.planner import choose_for_gpu, losers, search
 from matmill.problem import ArraySpec
 from matmill.strategies import General
 from matmill.strategies.cuda.walks import copy_launch
@@ -32,19 +34,24 @@ class KernelJob(Job):
         self.request, self.device_name = request, device.name
         self._device, self._gpu, self._library, self._readers = device, gpu, library, readers
         self._is_aligned = request.a.is_aligned and request.b.is_aligned and request.out.is_aligned
-        planned = request if self._is_aligned else self._on_copies()
-        self.choice = choose_for_gpu(planned.problem(), device.gpu, request.strategy)
-        self._uses_cublas = any(panel.program.gemm for panel in self.choice.panels)
+        problem = (request if self._is_aligned else self._on_copies()).problem()
+        self._facts = device.gpu
+        self.choice = choice = choose_for_gpu(problem, device.gpu, request.strategy)
+        self._uses_cublas = bool(choice.panels and choice.panels[0].program.gemm)
         if self._uses_cublas and not device.start_cublas():
-            without = replace(device.gpu, has_cublas=False)
-            self.choice = choose_for_gpu(planned.problem(), without, request.strategy)
-        self._pointer_a, self._pointer_b, self._pointer_out = (r.pointer for r in readers)
+            self._facts = device.gpu.without_cublas
+            self.choice = choice = choose_for_gpu(problem, self._facts, request.strategy)
+        self._pointer_a, self._pointer_b, self._pointer_out = [x.pointer for x in readers]
         self._unscaled = request.pack_scalars(None)
-        self._extents = request.a.extent, request.b.extent, request.out.extent
-        self._current_stream = library.current_stream
         self._allocate = library.allocator(request.out, gpu)
-        scratch = self.choice.scratch_bytes
+        scratch = choice.scratch_bytes
         self._allocate_scratch = library.scratch_allocator(scratch, gpu) if scratch else None
+        self._steps: list[tuple[Runner, bool, int, int, int]] | None = None
+        # Where one program does it all, on the arrays as they are and with no scratch.
+        self._only_runner: Runner | None = None
+
+    def others(self) -> Sequence[tuple[str, float | str]]:
+        return losers(self.choice, search(self.choice.problem, self._facts, self.request.strategy))
 
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         at_a, at_b = self._pointer_a(a), self._pointer_b(b)
@@ -52,9 +59,9 @@ class KernelJob(Job):
             # A small product takes longer to ask for than to do, so it gets the shortest way.
             out = self._allocate()
             call = _pack_call(at_a, at_b, self._pointer_out(out), 0, self._unscaled)
-            runner(call, self._current_stream(self._gpu))
+            runner(call, self._library.current_stream(self._gpu))
             return out
-        if self._uses_cublas and self.request.scales_by_zero(scalars):
+        if scalars and self._uses_cublas and self.request.scales_by_zero(scalars):
             return self._lean.run(a, b, out, scalars)
         packed = self._unscaled if scalars is None else self.request.pack_scalars(scalars)
         if out is None:
@@ -71,7 +78,7 @@ class KernelJob(Job):
         return out
 
     def _launch(self, a: int, b: int, out: int, scalars: bytes) -> None:
-        steps, at_scratch = self._steps, 0
+        steps, at_scratch = self._steps or self._load(), 0
         if self._allocate_scratch:
             try:
                 scratch = self._allocate_scratch()
@@ -80,7 +87,7 @@ class KernelJob(Job):
                     raise
                 return self._lean._launch(a, b, out, scalars)
             at_scratch = self._library.pointer(scratch)
-        stream = self._current_stream(self._gpu)
+        stream = self._library.current_stream(self._gpu)
         for runner, swapped, to_a, to_b, to_out in steps:
             if swapped:
                 runner(_pack_call(b + to_b, a + to_a, out + to_out, at_scratch, scalars), stream)
@@ -88,22 +95,21 @@ class KernelJob(Job):
                 runner(_pack_call(a + to_a, b + to_b, out + to_out, at_scratch, scalars), stream)
         return None
 
-    @functools.cached_property
-    def _steps(self) -> list[tuple[Runner, bool, int, int, int]]:
-        """Compiled on the first run, so that a plan alone compiles nothing."""
-        load = functools.cache(self._device.load)
-        return [
-            (over_batch(self._device, load(p.launches, p.gemm), p), p.problem.swapped, *offsets)
-            for p, offsets in self.choice.panels
-        ]
+    def _load(self) -> list[tuple[Runner, bool, int, int, int]]:
+        """On the first run, so that a plan alone compiles nothing."""
+        device, steps, runners = self._device, [], {}
+        for p, offsets in self.choice.panels:
+            if id(p) not in runners:  # Most panels are alike.
+                runners[id(p)] = over_batch(device, device.load(p.launches, p.gemm), p)
+            steps.append((runners[id(p)], p.problem.swapped, *offsets))
+        if len(steps) == 1 and self._is_aligned and not (self._allocate_scratch or steps[0][1]):
+            self._only_runner = steps[0][0]
+        self._steps = steps
+        return steps
 
     @functools.cached_property
-    def _only_runner(self) -> Runner | None:
-        """Where one program does it all, on the arrays as they are and with no scratch."""
-        if not self._is_aligned or self._allocate_scratch or len(self.choice.panels) != 1:
-            return None
-        runner, swapped, *_ = self._steps[0]
-        return None if swapped else runner
+    def _extents(self) -> list[tuple[int, int]]:
+        return [self.request.a.extent, self.request.b.extent, self.request.out.extent]
 
     @functools.cached_property
     def _lean(self) -> KernelJob:
@@ -129,7 +135,7 @@ class KernelJob(Job):
         return self._sibling(self._on_copies())
 
     def _launch_on_copies(self, a: int, b: int, out: int, scalars: bytes) -> None:
-        job, stream = self._job_on_copies, self._current_stream(self._gpu)
+        job, stream = self._job_on_copies, self._library.current_stream(self._gpu)
         theirs, ours = self.request, job.request
         held = []
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from matmill.arrays.foreign import View
 from matmill.arrays.meaning import check_integers_kept, in_subclass
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.devices.cuda import open_gpu
-from matmill.execute.jobs import Given, Options
+from matmill.execute.jobs import devices_differ, read_only
 from matmill.execute.views import VIEWS
+from matmill.options import Options
 from matmill.problem import ArraySpec
 
 
@@ -57,9 +58,10 @@ class Operands:
         return places.pop() if places else 0
 
     @contextlib.contextmanager
-    def opened(self, stream: Any) -> Iterator[list[Any]]:
+    def opened(self, stream: Any, *, writes: bool = True) -> Iterator[list[Any]]:
         """Yields the plain arrays, with the call's stream current; then finishes the outputs."""
-        with self._on_host(stream) if self.gpu is None else self._on_gpu(stream, self.gpu):
+        gpu = self.gpu
+        with self._on_host(stream) if gpu is None else self._on_gpu(stream, gpu, writes):
             plain = [
                 library.plain(array) if library else array
                 for array, library in zip(self._arrays, self._libraries, strict=True)
@@ -74,7 +76,7 @@ class Operands:
             for out, target in zip(self.outputs, reached[first:], strict=True):
                 check_writable(out, target)
             yield self._held
-            for index, out in enumerate(self.outputs, start=first):
+            for index, out in enumerate(self.outputs if writes else (), start=first):
                 NUMPY.written(reached[index], self._held[index])
                 if library := self._libraries[index]:
                     library.written(out, plain[index])
@@ -90,7 +92,7 @@ class Operands:
         view = foreign.view(array, stream, is_out=is_out)
         if view.stream is not None:
             open_gpu(self.gpu).order(view.stream, stream)
-        return view
+        return replace(view, gpu=self.gpu)
 
     def _on_host(self, stream: Any) -> contextlib.AbstractContextManager[Any]:
         if stream is None:
@@ -98,13 +100,13 @@ class Operands:
         return VIEWS.on_stream(stream_handle(stream), 0)  # Used if they are staged.
 
     @contextlib.contextmanager
-    def _on_gpu(self, stream: Any, gpu: int) -> Iterator[None]:
+    def _on_gpu(self, stream: Any, gpu: int, writes: bool) -> Iterator[None]:
         device = open_gpu(gpu)
         handle = self.lead.current_stream(gpu) if stream is None else stream_handle(stream)
         with contextlib.nullcontext() if stream is None else self.lead.on_stream(handle, gpu):
             yield
         strangers = [library is not self.lead for library in self._libraries]
-        if stream is None and any(strangers[len(self.inputs) :]):
+        if writes and stream is None and any(strangers[len(self.inputs) :]):
             # Neither protocol can tell the owner which stream its array was written on.
             device.synchronize(handle)
         elif stream is not None or any(strangers):
@@ -119,7 +121,7 @@ class Operands:
         return array
 
     def check_exact(self, options: Options) -> None:
-        if Given(*options).overflow == "raise":
+        if options.checks_overflow:
             for array in self.inputs:
                 check_integers_kept(array)
 
@@ -133,17 +135,10 @@ class Operands:
         return made
 
 
-def devices_differ(gpus: Iterable[int | None]) -> ValueError:
-    names = sorted("the CPU" if gpu is None else f"cuda:{gpu}" for gpu in gpus)
-    return ValueError(
-        f"the arrays are on different devices ({' and '.join(names)}): move them to one"
-    )
-
-
 def check_writable(out: Any, target: Any) -> None:
     if library_of(out) is NUMPY and not isinstance(out, np.ndarray):
         raise TypeError(f"return arrays must be of ArrayType, and out is a {type(out).__name__}")
     if isinstance(target, View | np.ndarray):
         flags = getattr(out if isinstance(out, np.ndarray) else target, "flags", None)
         if not (flags.writeable if flags else getattr(target, "writable", True)):
-            raise ValueError("output array is read-only: pass a writable out")
+            raise read_only()

@@ -16,20 +16,31 @@ from typing import Any
 import numpy as np
 
 from matmill.dtypes import DType, narrowest_holding
+from matmill.execute import progress
+from matmill.execute.host_panels import HostPanels
 from matmill.execute.inspectors import Inspector, Range
-from matmill.execute.job import Job, Request, Scalars
-from matmill.problem import ArraySpec
+from matmill.execute.job import Job, Make, Request
+from matmill.options import LEAST_BUDGET, Scalars
+from matmill.panels import OUT
+from matmill.problem import ArraySpec, Shape
+
+_BYTES_PER_ELEMENT = 40  # The wrapped value, a residue, the old value, and their comparison.
+_MOST_BYTES = 4 << 30
 
 
 class CheckedJob(Job):
-    """`make` builds a job for the same operands, and for a new result if its flag is true."""
+    """`make` builds other jobs for the same operands, and a result of the lead library's.
+
+    Host arrays are judged `in_panels`, since the result may be too large to hold again in 64 bits.
+    Each panel has all of K, so no partial sum raises an alarm.
+    """
 
     def __init__(
-        self, request: Request, make: Callable[[Request, bool], Job], inspector: Inspector
+        self, unchecked: Job, make: Make, inspector: Inspector, *, in_panels: bool = False
     ) -> None:
-        self.request, self._make, self._inspector = request, make, inspector
-        self.unchecked = make(request, False)
-        self.reusable = self.unchecked.reusable
+        self.request = request = unchecked.request
+        self.unchecked, self._make, self._inspector = unchecked, make, inspector
+        self._judge = self._check_panels if in_panels else self._check_elements
         self._fits = _range_of(request.dtype)
         self._specs = (request.a, request.b, request.out)[: 2 + request.has_beta]
         self._type_ranges = [_range_of(spec.dtype) for spec in self._specs]
@@ -64,7 +75,7 @@ class CheckedJob(Job):
         ranges = dict(zip(filled, scanned(), strict=True))
         bounds = self._bounds([ranges.get(i, (0, 0)) for i in range(len(self._specs))], scalars)
         if not self._is_safe(bounds):
-            self._check_elements(a, b, out, scalars, bounds)
+            self._judge(a, b, out, scalars, bounds)
         return result
 
     def _bounds(self, ranges: list[Range], scalars: Scalars) -> Range:
@@ -76,6 +87,31 @@ class CheckedJob(Job):
 
     def _is_safe(self, bounds: Range) -> bool:
         return self._fits[0] <= bounds[0] and bounds[1] <= self._fits[1]
+
+    def _check_panels(self, a: Any, b: Any, out: Any, scalars: Scalars, bounds: Range) -> None:
+        limit = self.request.memory_limit
+        half = limit and max(limit // 2, LEAST_BUDGET)  # The other is for the products.
+        cut = HostPanels.whole(replace(self.request, memory_limit=half, strategy=None)).within(
+            half or _MOST_BYTES, lambda x: x.panels.elements(OUT) * _BYTES_PER_ELEMENT, None
+        )
+        if cut.panels.count == 1 and limit is None:
+            return self._check_elements(a, b, out, scalars, bounds)
+
+        @functools.cache
+        def job(sizes: Shape) -> CheckedJob:
+            return CheckedJob(self._make(cut.panel_request(sizes)), self._make, self._inspector)
+
+        arrays = cut.views(*(a, b, out)[: 2 + self.request.has_beta])
+        with progress.stage("Checking for overflow", cut.panels.count) as advance:
+            for starts, sizes in cut.panels:
+                x, y, *old = (z[cut.panels.index(side, starts)] for side, z in enumerate(arrays))
+                try:
+                    job(sizes).check(x, y, old[0] if old else None, scalars)
+                except OverflowError as error:
+                    position, value = vars(error)["position"], vars(error)["value"]
+                    raise overflow_in_panel(self.request, starts, position, value) from None
+                advance()
+        return None
 
     def _check_elements(self, a: Any, b: Any, out: Any, scalars: Scalars, bounds: Range) -> None:
         product = functools.partial(self._wide, a=a, b=b, out=out, scalars=scalars)
@@ -114,7 +150,7 @@ class CheckedJob(Job):
     def _make_wide_job(self, modulus: int) -> Job:
         out = ArraySpec.dense(self.request.out.shape, self._wide_dtype)
         return self._make(
-            replace(self.request, out=out, dtype=out.dtype, modulus=modulus, strategy=None), True
+            replace(self.request, out=out, dtype=out.dtype, modulus=modulus, strategy=None)
         )
 
 
@@ -136,6 +172,15 @@ def overflow_error(position: tuple[int, ...] | None, value: int, dtype: DType) -
     error = OverflowError(f"{where} is {value}, which does not fit {dtype}; {remedy}")
     vars(error).update(position=position, value=value, dtype=dtype)
     return error
+
+
+def overflow_in_panel(
+    request: Request, starts: Shape, position: Shape, value: int
+) -> OverflowError:
+    """In the whole result's coordinates. A panel has rows and columns even where that has not."""
+    *batch, row, col = (start + offset for start, offset in zip(starts, position, strict=False))
+    has_rows, has_cols = (len(x.shape) > 1 for x in (request.a, request.b))
+    return overflow_error((*batch, *[row] * has_rows, *[col] * has_cols), value, request.dtype)
 
 
 def _range_of(dtype: DType) -> Range:

@@ -68,4 +68,4 @@ def _copy(array: Any, lead: Library, gpu: int | None) -> Any:
     memory = lead.scratch_allocator(high - low, gpu)()
     start = lead.pointer(memory)
     open_gpu(gpu).copy(start, library.pointer(array) + low, high - low, lead.current_stream(gpu))
-    return View(start - low, replace(spec, alignment=alignment_of(start - low)), memory)
+    return View(start - low, replace(spec, alignment=alignment_of(start - low)), memory, gpu=gpu)

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import cycle, repeat
+from itertools import chain, cycle, repeat
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from matmill.arrays import LIBRARIES
-from matmill.arrays.base import Library
+from matmill.arrays.base import Signature
+from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import is_device_dtype
 from matmill.execute.job import Request
-from matmill.execute.jobs import Options, check_hashable, make_request
-from matmill.execute.operands import check_writable, devices_differ
-from matmill.problem import ArraySpec, Problem
+from matmill.execute.jobs import request_for
+from matmill.options import Options
+from matmill.problem import Problem
 from matmill.strategies.base import ClassicStrategy
 from matmill.strategies.cuda.grouped import entry_fields
 
 Key = TypeVar("Key", bound=Hashable)
-
-_MOST_KINDS = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +35,20 @@ class Kind:
     gpu: int | None
     fields: bytes  # For the grouped kernel; empty where that does not suit them.
     launch: str  # Kinds with the same can share a launch; empty with `fields`.
-    out: ArraySpec
     is_listed: bool  # A classic strategy takes them together, by their addresses.
 
 
-_KNOWN: dict[Hashable, dict[Hashable, Kind]] = {}
+@functools.lru_cache(1 << 14)
+def _kind(a: Signature, b: Signature, out: Signature | None, options: Options) -> Kind:
+    request = request_for(a, b, out, options)
+    specs, problem, dtypes = (request.a, request.b, request.out), request.problem(), request.dtypes
+    plain = all(map(is_device_dtype, dtypes)) and all(x.is_aligned for x in specs)
+    plain = plain and not request.is_checked
+    fields = entry_fields(problem) if plain and request.strategy is None else b""
+    launch = " ".join(dtype.name for dtype in dtypes) if fields else ""
+    is_single = plain and problem.count == 1 and problem.multiplications > 0
+    is_listed = is_single and isinstance(request.strategy, ClassicStrategy)
+    return Kind(request, problem, a[1], fields, launch, is_listed)
 
 
 def _ask_each(arrays: Sequence[Any], question: str) -> list[Any]:
@@ -76,61 +85,35 @@ class Pairs:
     def pointers(self, arrays: list[Any]) -> NDArray[np.int64]:
         return np.broadcast_to(np.array(_ask_each(arrays, "pointer"), np.int64), len(self.a))
 
-    def kinds_if_plain(self, library: Library, options: Options) -> list[Kind] | None:
-        """For arrays that are all one library's."""
-        a, b, out = map(library.signatures, (self.a, self.b, self.out))
-        return None if a is None or b is None or out is None else self._kinds(a, b, out, options)
+    def kinds_if_plain(self, options: Options) -> list[Kind] | None:
+        """None unless the arrays are all plain, and one library's."""
+        libraries = set(map(LIBRARIES.get, {*map(type, chain(self.a, self.b, self.out))}))
+        if len(libraries) > 1 or not (library := libraries.pop()):
+            return None
+        a, b, out = (list(map(library.signature_if_plain, x)) for x in (self.a, self.b, self.out))
+        if not (all(a) and all(b) and all(out)):
+            return None
+        # Other libraries' host arrays are stacked and copied as NumPy's.
+        return (
+            _kinds(a, b, out, options)
+            if library is NUMPY or library.gpu(self.a[0]) is not None
+            else None
+        )
 
     def kinds(self, options: Options) -> list[Kind]:
         """Of each product. The arrays are plain."""
         a, b, out = (_ask_each(arrays, "signature") for arrays in (self.a, self.b, self.out))
-        return self._kinds(a, b, out, options)
+        return _kinds(a, b, out, options)
 
-    def _kinds(
-        self,
-        a: Iterable[Hashable],
-        b: Iterable[Hashable],
-        out: Iterable[Hashable],
-        options: Options,
-    ) -> list[Kind]:
-        if sum(map(len, list(_KNOWN.values()))) > _MOST_KINDS:
-            _KNOWN.clear()
-        check_hashable(options)
-        known = _KNOWN.setdefault(options, {})
-        keys = zip(
-            a, cycle(b) if len(self.b) == 1 else b, out if self.out else repeat(None), strict=False
-        )
-        return [
-            known.get(key) or known.setdefault(key, self._check(index, options))
-            for index, key in enumerate(keys)
-        ]
 
-    def _check(self, index: int, options: Options) -> Kind:
-        a, b, out = self[index]
-        try:
-            gpus = set(_ask_each([x for x in (a, b, out) if x is not None], "gpu")) - {None}
-            if len(gpus) > 1:
-                raise devices_differ(gpus)
-            request = make_request(a, b, out, options)
-            if out is not None:
-                check_writable(out, out)
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"at index {index}: {error}") from None
-        specs, problem = (request.a, request.b, request.out), request.problem()
-        dtypes = request.dtypes
-        plain = all(map(is_device_dtype, dtypes)) and all(x.is_aligned for x in specs)
-        fields = (
-            entry_fields(problem)
-            if plain and request.strategy is None and not request.is_checked
-            else b""
-        )
-        launch = " ".join(dtype.name for dtype in dtypes) if fields else ""
-        is_single = plain and problem.count == 1 and problem.multiplications > 0
-        is_classic = isinstance(request.strategy, ClassicStrategy)
-        is_listed = is_single and is_classic and not request.is_checked
-        gpu = next(iter(gpus), None)
-        return Kind(request, problem, gpu, fields, launch, request.out, is_listed)
+def _kinds(a: list[Any], b: list[Any], out: list[Any], options: Options) -> list[Kind]:
+    kinds: list[Kind] = []
+    try:
+        kinds.extend(map(_kind, a, cycle(b), out or repeat(None), repeat(options)))
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"at index {len(kinds)}: {error}") from None
+    return kinds
 
 
 def indices_by(keys: Sequence[Key]) -> dict[Key, Sequence[int]]:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
 
 from matmill.devices.cuda import current_gpu, is_started
 from matmill.devices.cuda.link import download_seconds, upload_seconds
 from matmill.dtypes import is_device_dtype
 from matmill.errors import DeviceError
-from matmill.execute.job import Job, Request, Scalars
+from matmill.execute.host_panels import HostPanels
+from matmill.execute.in_panels import within_limit
+from matmill.execute.job import Job, Request, Switching
 from matmill.execute.on_cpu import CpuJob
-from matmill.execute.panels import within_limit
 from matmill.execute.staging import staged_job
-from matmill.execute.tiling import A, B, Tiling
+from matmill.panels import A, B
 
 _ROUND_TRIP_SECONDS = 2e-4  # The host's share of the smallest product on a GPU.
 _START_SECONDS = 2.0  # Loading CUDA, making a context, and a first kernel.
@@ -28,67 +29,55 @@ def faster_of_cpu_and_gpu(request: Request) -> Job:
     on_cpu = within_limit(request, CpuJob)
     if on_cpu.seconds <= _ROUND_TRIP_SECONDS or not all(map(is_device_dtype, request.dtypes)):
         return on_cpu
-    saving = on_cpu.seconds - _trip_seconds(Tiling.whole(request))
+    multiplications = math.prod(request.out.shape) * request.a.shape[-1]
+    if multiplications < _LEAST_FLOAT_MULTIPLICATIONS and not request.is_exact:
+        return on_cpu
+    saving = on_cpu.seconds - _trip_seconds(HostPanels.whole(request))
     if saving <= 0:
         return on_cpu
-    if request.is_exact:
-        return _UntilRepaid(on_cpu, saving)
-    is_large = request.problem().multiplications >= _LEAST_FLOAT_MULTIPLICATIONS
-    return _faster(on_cpu) if is_large else on_cpu
+    return _until_repaid(on_cpu, saving) if request.is_exact else _faster(on_cpu)
 
 
-def _trip_seconds(tiling: Tiling) -> float:
+def _trip_seconds(cut: HostPanels) -> float:
     """All but the kernels."""
-    out = tiling.request.out.nbytes
-    sent = [tiling.visited_bytes(x) if tiling.is_cut(x) else tiling.panel_bytes(x) for x in (A, B)]
-    count = tiling.count
-    each = upload_seconds((sum(sent) + out * tiling.request.has_beta) // count)
+    out = cut.request.out.nbytes
+    sent = [
+        cut.panels.visited(x) * cut.specs[x].dtype.itemsize
+        if cut.panels.is_cut(x)
+        else cut.panel_bytes(x)
+        for x in (A, B)
+    ]
+    count = cut.panels.count
+    each = upload_seconds((sum(sent) + out * cut.request.has_beta) // count)
     return count * (_ROUND_TRIP_SECONDS + each + download_seconds(out // count))
 
 
 def _faster(on_cpu: Job) -> Job:
     def beside(gpu: int) -> Job:
         on_gpu = staged_job(on_cpu.request, gpu, fallback=on_cpu)
-        return on_gpu if _trip_seconds(on_gpu.tiling) + on_gpu.seconds < on_cpu.seconds else on_cpu
+        return on_gpu if _trip_seconds(on_gpu.cut) + on_gpu.seconds < on_cpu.seconds else on_cpu
 
     try:
-        return OnCurrentGpu(beside)
+        return on_current_gpu(beside)
     except (DeviceError, MemoryError):
         return on_cpu
 
 
-class OnCurrentGpu(Job):
+def on_current_gpu(make: Callable[[int], Job]) -> Job:
     """On whichever GPU is current in the calling thread, as PyTorch and CuPy have it."""
-
-    def __init__(self, make: Callable[[int], Job]) -> None:
-        self._on = functools.cache(make)
-        self.request = self.current.request
-
-    @property
-    def current(self) -> Job:
-        return self._on(current_gpu())
-
-    def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
-        return self.current.run(a, b, out, scalars)
+    on = functools.cache(make)
+    return Switching(lambda: on(current_gpu()))
 
 
-class _UntilRepaid(Job):
+def _until_repaid(on_cpu: Job, saving: float) -> Job:
     """On the CPU until starting CUDA would have been repaid, by this run or over many."""
+    settled = functools.cache(functools.partial(_faster, on_cpu))
 
-    def __init__(self, on_cpu: Job, saving: float) -> None:
-        self.request, self._on_cpu, self._saving = on_cpu.request, on_cpu, saving
+    def choose() -> Job:
+        return settled() if is_started() or _seconds_forgone + saving >= _START_SECONDS else on_cpu
 
-    @property
-    def current(self) -> Job:
-        is_repaid = is_started() or _seconds_forgone + self._saving >= _START_SECONDS
-        return self._settled.current if is_repaid else self._on_cpu
-
-    @functools.cached_property
-    def _settled(self) -> Job:
-        return _faster(self._on_cpu)
-
-    def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
+    def count() -> None:
         global _seconds_forgone
-        job = self.current
-        _seconds_forgone += self._saving
-        return job.run(a, b, out, scalars)
+        _seconds_forgone += saving
+
+    return Switching(choose, count)

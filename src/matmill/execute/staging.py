@@ -15,11 +15,13 @@ from matmill.devices.cuda import open_gpu
 from matmill.devices.cuda.link import Pair, link_to
 from matmill.errors import format_bytes
 from matmill.execute.budget import LEAST_BUDGET
-from matmill.execute.job import Job, Request, Scalars
+from matmill.execute.host_panels import HostPanels
+from matmill.execute.in_panels import PanelJob, Places
+from matmill.execute.job import Job, Request
 from matmill.execute.on_kernels import KernelJob
-from matmill.execute.panels import Bench, PanelJob
-from matmill.execute.tiling import OUT, SIDES, Tiling
 from matmill.execute.views import VIEWS, ViewLibrary
+from matmill.options import Scalars
+from matmill.panels import OUT, SIDES
 from matmill.problem import ArraySpec, Shape, dense_strides, round_up
 
 if TYPE_CHECKING:
@@ -65,7 +67,7 @@ def _as_stored(panel: NDArray[Any]) -> NDArray[Any]:
     return without_repeats(panel).transpose(_stored_order(panel.strides))
 
 
-class _GpuBench(Bench):
+class _GpuPlaces(Places):
     def __init__(self, device: CudaDevice, stream: int, places: list[list[int]]) -> None:
         self._device, self._stream, self._places = device, stream, places
         self._link = link_to(device)
@@ -86,29 +88,29 @@ class _GpuBench(Bench):
         self._link.download([(_as_stored(panel), placed)])
 
 
-def _places(tiling: Tiling) -> tuple[list[list[int]], int]:
-    """Offsets for each side's panels (see `Bench`), and the bytes they take."""
+def _offsets(cut: HostPanels) -> tuple[list[list[int]], int]:
+    """Offsets for each side's panels (see `Places`), and the bytes they take."""
     places, end = [], 0
     for side in SIDES:
-        size = round_up(tiling.panel_bytes(side), _ALIGNMENT)
-        count = 1 + (tiling.is_cut(side) and not (side == OUT and tiling.cuts_k))
+        size = round_up(cut.panel_bytes(side), _ALIGNMENT)
+        count = 1 + (cut.panels.is_cut(side) and not (side == OUT and cut.panels.cuts_k))
         places.append([end + size * index for index in range(count)])
         end += size * count
     return places, end
 
 
-def _device_bytes(tiling: Tiling) -> int:
-    a, b, _ = map(tiling.panel_bytes, SIDES)
-    return _places(tiling)[1] + int(_SCRATCH_SHARE * (a + b))
+def _device_bytes(cut: HostPanels) -> int:
+    a, b, _ = map(cut.panel_bytes, SIDES)
+    return _offsets(cut)[1] + int(_SCRATCH_SHARE * (a + b))
 
 
 def staged_job(request: Request, gpu: int, fallback: Job | None = None) -> StagedJob:
     """`fallback` runs instead whenever the GPU is full."""
-    tiling = Tiling.whole(request).within(request.memory_limit, _device_bytes, _SUMMING_COST)
-    job = StagedJob(tiling, gpu, fallback)
+    cut = HostPanels.whole(request).within(request.memory_limit, _device_bytes, _SUMMING_COST)
+    job = StagedJob(cut, gpu, fallback)
     # A strategy that was asked for gets the whole product, for which its settings are meant.
     if job.parts == 1 and job.seconds > _WORTH_OVERLAPPING and request.strategy is None:
-        sliced = tiling.sliced(_OVERLAPPED_PANELS)
+        sliced = cut.sliced(_OVERLAPPED_PANELS)
         if request.memory_limit is None or _device_bytes(sliced) <= request.memory_limit:
             return StagedJob(sliced, gpu, fallback)
     return job
@@ -117,11 +119,11 @@ def staged_job(request: Request, gpu: int, fallback: Job | None = None) -> Stage
 class StagedJob(PanelJob):
     """A call takes all its GPU memory at once, so it cannot run short once it has written."""
 
-    def __init__(self, tiling: Tiling, gpu: int, fallback: Job | None) -> None:
+    def __init__(self, cut: HostPanels, gpu: int, fallback: Job | None) -> None:
         self._device, self._gpu, self._fallback = open_gpu(gpu), gpu, fallback
         self._device.free_bytes()  # With no memory pools it fails now, while the CPU is an option.
-        self._offsets, self._scratch_offset = _places(tiling)
-        super().__init__(tiling, self._on_staged)
+        self._offsets, self._scratch_offset = _offsets(cut)
+        super().__init__(cut, self._on_staged)
         self._bytes = self._scratch_offset + max(
             job.choice.scratch_bytes for job in self._jobs.values()
         )
@@ -132,20 +134,20 @@ class StagedJob(PanelJob):
         staged = replace(panel, a=a, b=b, out=out, memory_limit=left)
         return KernelJob(staged, self._device, self._gpu, _ADDRESSES, (_ADDRESSES,) * 3)
 
-    def _sibling(self, tiling: Tiling) -> Job:
-        return StagedJob(tiling, self._gpu, self._fallback)
+    def _sibling(self, cut: HostPanels) -> Job:
+        return StagedJob(cut, self._gpu, self._fallback)
 
     def _fill(self, a: Any, b: Any, out: Any, scalars: Scalars) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                bench = stack.enter_context(self._bench())
+                places = stack.enter_context(self._allocated())
             except MemoryError:
                 self._leaner().run(a, b, out, scalars)
             else:
-                self._multiply(self.tiling.views(a, b, out), scalars, bench)
+                self._multiply(self.cut.views(a, b, out), scalars, places)
 
     @contextlib.contextmanager
-    def _bench(self) -> Iterator[Bench]:
+    def _allocated(self) -> Iterator[Places]:
         device, stream = self._device, VIEWS.current_stream(self._gpu)
         if self._bytes > device.kept_bytes and self._bytes > device.free_bytes():
             raise MemoryError  # Trying would take all that is free, for a while, from others.
@@ -153,8 +155,8 @@ class StagedJob(PanelJob):
         token = _scratch.set(memory.pointer + self._scratch_offset)
         try:
             device.synchronize(stream)  # Only now is the memory there for other streams.
-            places = [[memory.pointer + offset for offset in side] for side in self._offsets]
-            yield _GpuBench(device, stream, places)
+            addresses = [[memory.pointer + offset for offset in side] for side in self._offsets]
+            yield _GpuPlaces(device, stream, addresses)
         finally:
             _scratch.reset(token)
             del memory

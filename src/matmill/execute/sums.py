@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import FLOAT32, HALVES, DType
-from matmill.execute.job import Request, Scalars
+from matmill.execute.job import Request
 from matmill.execute.on_cpu import CpuJob
+from matmill.options import Scalars
 
 
 def sum_dtype(request: Request) -> DType:

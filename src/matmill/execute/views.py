@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from matmill.arrays import LIBRARIES
-from matmill.arrays.base import Library, out_of_memory
+from matmill.arrays.base import Library, Signature, out_of_memory
 from matmill.arrays.foreign import View
 from matmill.devices.cuda import open_gpu, require_packages
 from matmill.problem import ArraySpec
@@ -17,11 +17,11 @@ _stream = ContextVar("stream", default=0)
 
 
 class ViewLibrary(Library):
-    def signature(self, array: Any) -> Hashable:
-        return array.spec, self.gpu(array)
+    def signature(self, array: Any) -> Signature:
+        return self, array.gpu, array.writable, array.spec
 
-    def describe(self, array: Any) -> ArraySpec:
-        spec: ArraySpec = array.spec
+    def spec(self, signature: Signature) -> ArraySpec:
+        spec: ArraySpec = signature[3]
         return spec
 
     def gpu(self, array: Any) -> int | None:
@@ -43,7 +43,7 @@ class ViewLibrary(Library):
                 memory = open_gpu(gpu).allocate(spec.extent[1], _stream.get())
             except MemoryError:
                 raise out_of_memory(spec, f"cuda:{gpu}") from None
-            return View(memory.pointer, spec, memory)
+            return View(memory.pointer, spec, memory, gpu=gpu)
 
         return allocate
 

@@ -1,6 +1,6 @@
 """Frameworks that record, trace or defer a product, wrapped round `execute`.
 
-A call comes here only after it has missed the cache of jobs, so a plain one pays nothing.
+A plain array never needs one, so it is multiplied before any is asked.
 """
 
 from __future__ import annotations
@@ -13,10 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from matmill import execute
-from matmill.execute import each
-from matmill.execute.job import Scalars
-from matmill.execute.jobs import Options
+from matmill.execute import each, multiply_plain
 from matmill.execute.pairs import Pairs
+from matmill.options import Options, Scalars, parse_options
 
 #: A package, its array class, and the module here that is loaded once such an array appears.
 #: That has a `multiply` like the one below, and an `is_needed(arrays)` if it takes only some calls.
@@ -28,8 +27,12 @@ _INTEGRATIONS: list[tuple[str, str, str]] = [
 
 
 def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
+    if stream is None:
+        result = multiply_plain(a, b, out, scalars, options)
+        if result is not NotImplemented:
+            return result
     integration = _integration_for((a, b, out))
-    run = integration.multiply if integration else execute.multiply_afresh
+    run = integration.multiply if integration else execute.multiply_unwrapped
     return run(a, b, out, scalars, stream, options)
 
 
@@ -66,11 +69,16 @@ def _traced_by_dynamo(arrays: Sequence[Any]) -> ModuleType:
     return torch_dynamo
 
 
-def _multiply_uncached(*arguments: Any) -> Any:
-    return multiply(*arguments[:6])
+def _multiply_traced(a: Any, b: Any, out: Any, *settings: Any) -> Any:
+    return _traced_by_dynamo(()).multiply(a, b, out, *settings)
 
 
-# torch.compile traces these stand-ins instead, and so never sees the cache. Asking whether it is
+def _unparsed(given: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
+    return given
+
+
+# torch.compile traces these stand-ins instead, and so never sees a cache. Asking whether it is
 # at work would cost every call, and its public decorators would have to import it first.
-vars(execute.multiply)["_torchdynamo_inline"] = _multiply_uncached
+vars(multiply)["_torchdynamo_inline"] = _multiply_traced
+vars(parse_options)["_torchdynamo_inline"] = _unparsed
 vars(_integration_for)["_torchdynamo_inline"] = _traced_by_dynamo

@@ -9,11 +9,9 @@ from typing import Any
 import dask.array as da
 
 from matmill.arrays.numpy_arrays import NUMPY
-from matmill.devices import check_name
-from matmill.execute.job import Scalars
-from matmill.execute.jobs import Given, Options
 from matmill.integrations.dask_blocks import BlockProduct
 from matmill.integrations.rules import checked_request
+from matmill.options import Options, Scalars
 from matmill.problem import ArraySpec, Shape
 
 _ANY_SIZE = 2**40  # So that sums are kept in a type that suits any K.
@@ -24,7 +22,7 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
         raise TypeError("Dask arrays take no out= or beta=: the result is a new, lazy array")
     if stream is not None:
         raise TypeError("Dask arrays take no stream=: each worker has streams of its own")
-    a, b, given = _as_dask(a), _as_dask(b), Given(*options)
+    a, b = _as_dask(a), _as_dask(b)
     shapes = zip(_with_stand_ins(a.shape, b.shape), (a, b), strict=True)
     specs = [ArraySpec.dense(shape, x.dtype.newbyteorder("=")) for shape, x in shapes]
     request = checked_request(specs, scalars, options)
@@ -33,7 +31,7 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
     blocks = BlockProduct(
         request,
         alpha=scalars[0] if scalars else 1,
-        device=None if given.device is None else check_name(given.device),
+        options=options,
         cuts_k=max(a.numblocks[-1], b.numblocks[-2]) > 1,
         unknown_axes=tuple(
             axis

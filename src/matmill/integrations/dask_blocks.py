@@ -12,9 +12,8 @@ from matmill import execute
 from matmill.dtypes import DType
 from matmill.execute import sums
 from matmill.execute.job import Request
-from matmill.execute.jobs import Given
-from matmill.execute.overflow import overflow_error
-from matmill.execute.overflow_panels import overflow_in_panel
+from matmill.execute.overflow import overflow_error, overflow_in_panel
+from matmill.options import Options, parse_scalars, with_scaling
 
 _INT64: DType = np.dtype(np.int64)
 _DIGIT_BITS = 16  # Products of two such digits can be added 2**31 times in int64.
@@ -30,7 +29,7 @@ class BlockProduct:
 
     request: Request  # For the whole arrays.
     alpha: Any
-    device: str | None
+    options: Options
     cuts_k: bool
     unknown_axes: tuple[int, ...]  # Of the batch, along which neither size was known.
 
@@ -78,30 +77,19 @@ class BlockProduct:
 
     def _true_product(self, a: Any, b: Any) -> Any:
         try:
-            return self._multiply(a, b, _INT64, self.alpha, overflow="raise")
+            return self._multiply(a, b, _INT64, self.alpha, checks=True)
         except OverflowError:
             return int(self.alpha) * sum(
-                self._multiply(x, y, _INT64, 1, overflow="raise").astype(object) << (i + j)
+                self._multiply(x, y, _INT64, 1, checks=True).astype(object) << (i + j)
                 for i, x in _digits(a)
                 for j, y in _digits(b)
             )
 
-    def _multiply(self, a: Any, b: Any, dtype: DType, alpha: Any, overflow: str = "wrap") -> Any:
-        request = self.request
-        scalars, has_alpha, has_beta = execute.scaling(alpha, 0, None)
-        given = Given(
-            dtype=dtype,
-            casting="unsafe",  # The caller's rule was applied when the graph was made.
-            modulus=request.modulus or None,
-            overflow=overflow,
-            precision="high" if request.allows_tf32 else "highest",
-            device=self.device,
-            strategy=request.strategy,
-            memory_limit=request.memory_limit,
-            has_alpha=has_alpha,
-            has_beta=has_beta,
-        )
-        return execute.multiply(a, b, None, scalars, None, given)
+    def _multiply(self, a: Any, b: Any, dtype: DType, alpha: Any, checks: bool = False) -> Any:
+        scalars = parse_scalars(alpha, 0, None)
+        # The caller's rule of casting was applied when the graph was made.
+        options = self.options._replace(dtype=dtype, casting="unsafe", checks_overflow=checks)
+        return execute.multiply(a, b, None, scalars, None, with_scaling(options, scalars))
 
 
 def _digits(x: Any) -> list[tuple[int, Any]]:

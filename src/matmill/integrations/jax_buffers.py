@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,11 +15,11 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from matmill import execute
-from matmill.arrays import LIBRARIES, foreign
-from matmill.devices import check_name, gpu_index
-from matmill.execute.job import Scalars
-from matmill.execute.jobs import Given, Options, find_job
+from matmill.arrays import foreign
+from matmill.arrays.foreign import View
+from matmill.devices import gpu_index
 from matmill.execute.views import ViewLibrary
+from matmill.options import Options, Scalars
 from matmill.problem import ArraySpec
 
 
@@ -30,41 +30,35 @@ def on_cpu(a: Any, b: Any, *, result: ArraySpec, scalars: Scalars, options: Opti
             execute.multiply(x, y, z, scalars, None, options)
 
     # XLA would turn a refusal from inside `run` into an error of its own.
-    execute.plan(np.empty(a.shape, a.dtype), np.empty(b.shape, b.dtype), None, None, None, options)
+    execute.plan(
+        np.empty(a.shape, a.dtype), np.empty(b.shape, b.dtype), None, scalars, None, options
+    )
     return buffer_callback(run, result)(a, b)
 
 
 def on_gpu(a: Any, b: Any, *, result: ArraySpec, scalars: Scalars, options: Options) -> Any:
     def run(context: Any, outputs: Any, *operands: Any) -> None:
-        x, y, out, scratch = map(_Buffer.of, (*operands, *outputs))
-        with _XLA.on_stream(context.stream, out.gpu), _lent(scratch):
-            find_job(x, y, out, options, _XLA, out.gpu).run(x, y, out, scalars)
+        x, y, out, scratch = map(_view, (*operands, *outputs))
+        with _XLA.on_stream(context.stream, out.gpu or 0), _lent(scratch):
+            execute.find_job(x, y, out, scalars, options, _XLA).run(x, y, out, scalars)
 
     # XLA allocates only what is declared, so the plan's scratch is a second result.
-    gpu = gpu_index(check_name(Given(*options).device or "cuda"))
-    x, y, out = (
-        _Buffer(0, ArraySpec.dense(z.shape, z.dtype), None, gpu=gpu) for z in (a, b, result)
-    )
-    size = find_job(x, y, out, options, _XLA, gpu).choice.scratch_bytes
+    gpu = gpu_index(options.device or "cuda")
+    x, y, out = (View(0, ArraySpec.dense(z.shape, z.dtype), None, gpu=gpu) for z in (a, b, result))
+    size = execute.find_job(x, y, out, scalars, options, _XLA).choice.scratch_bytes
     scratch = jax.ShapeDtypeStruct((max(size, 1),), np.uint8)
     return buffer_callback(run, (result, scratch))(a, b)[0]
 
 
-@dataclass(frozen=True)
-class _Buffer(foreign.View):
-    gpu: int = 0
-
-    @classmethod
-    def of(cls, buffer: Any) -> _Buffer:
-        view = foreign.view(buffer)
-        return cls(view.pointer, view.spec, view.owner, gpu=buffer.__dlpack_device__()[1])
+def _view(buffer: Any) -> View:
+    return replace(foreign.view(buffer), gpu=buffer.__dlpack_device__()[1])
 
 
-_spare: ContextVar[list[_Buffer]] = ContextVar("spare")
+_spare: ContextVar[list[View]] = ContextVar("spare")
 
 
 @contextlib.contextmanager
-def _lent(scratch: _Buffer) -> Iterator[None]:
+def _lent(scratch: View) -> Iterator[None]:
     token = _spare.set([scratch])
     try:
         yield
@@ -73,9 +67,6 @@ def _lent(scratch: _Buffer) -> Iterator[None]:
 
 
 class _XlaLibrary(ViewLibrary):
-    def signature(self, array: Any) -> Hashable:
-        return "xla", array.spec, array.gpu
-
     def scratch_allocator(self, size: int, gpu: int) -> Callable[[], Any]:
         from_cuda = super().scratch_allocator(size, gpu)
 
@@ -86,7 +77,7 @@ class _XlaLibrary(ViewLibrary):
         return allocate
 
 
-_XLA = LIBRARIES.setdefault(_Buffer, _XlaLibrary())
+_XLA = _XlaLibrary()
 
 _C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 

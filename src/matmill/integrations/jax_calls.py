@@ -17,11 +17,10 @@ from jax.interpreters import ad, batching, mlir
 from matmill import execute
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import DType, is_integer
-from matmill.execute.job import Scalars
-from matmill.execute.jobs import Given, Options
 from matmill.execute.operands import Operands
 from matmill.execute.overflow import CheckedJob
 from matmill.integrations import jax_buffers, jax_sharding, rules
+from matmill.options import Options, Scalars
 from matmill.problem import ArraySpec
 
 _PRODUCT = Primitive("matmill_matmul")
@@ -45,10 +44,10 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
         if is_traced:
             raise rules.cannot_trace_overflow()
         _check_overflow(a, b, scalars, options)
+        options = options._replace(checks_overflow=False, dtype=request.dtype, casting="unsafe")
     if is_traced and is_integer(request.out.dtype):
         a, b = jax.lax.stop_gradient((a, b))
-    unchecked = Given(*options)._replace(overflow="wrap")
-    return (_product if is_traced else _eagerly)(a, b, scalars=scalars, options=unchecked)
+    return (_product if is_traced else _eagerly)(a, b, scalars=scalars, options=options)
 
 
 def _product(a: Any, b: Any, **settings: Any) -> Any:
@@ -90,7 +89,7 @@ def _eagerly(a: Any, b: Any, **settings: Any) -> Any:
         return _compiled(a, b, **settings)
 
 
-def _result(a: Any, b: Any, *, scalars: Scalars, options: Given) -> Any:
+def _result(a: Any, b: Any, *, scalars: Scalars, options: Options) -> Any:
     spec = rules.checked_request(_specs(a, b), scalars, options).out
     like = b if a.sharding.mesh.empty else a  # For its mesh, and the axes along which both vary.
     return like.update(
@@ -101,7 +100,7 @@ def _result(a: Any, b: Any, *, scalars: Scalars, options: Given) -> Any:
     )
 
 
-def _transpose(gradient: Any, a: Any, b: Any, *, scalars: Scalars, options: Given) -> Any:
+def _transpose(gradient: Any, a: Any, b: Any, *, scalars: Scalars, options: Options) -> Any:
     if type(gradient) is ad.Zero:
         return None, None
     options = rules.for_gradients(options, gradient.dtype)

@@ -5,13 +5,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from matmill.arrays.foreign import View
-from matmill.execute.job import Request, Scalars
-from matmill.execute.jobs import Given, Options, make_request
+from matmill.dtypes import DType
+from matmill.execute.job import Request, make_request
+from matmill.options import Options, Scalars
 from matmill.problem import ArraySpec, Shape, result_shape
 
 Product: TypeAlias = Callable[[Any, Any], Any]
@@ -20,7 +21,7 @@ Move: TypeAlias = Callable[[Any, Any, Any], Any]
 
 def checked_request(specs: Sequence[ArraySpec], scalars: Scalars, options: Options) -> Request:
     """For a, b and perhaps out, which have no memory yet. It raises what `matmul` would."""
-    a, b, *out = (View(0, spec, None) for spec in specs)
+    a, b, *out = specs
     request = make_request(a, b, out[0] if out else None, options)
     if scalars is not None:
         request.check_scalars(scalars)
@@ -34,13 +35,16 @@ def cannot_trace_overflow() -> RuntimeError:
     )
 
 
-def for_gradients(options: Given, dtype: Any) -> Given:
+@functools.lru_cache(256)
+def for_gradients(options: Options, dtype: DType) -> Options:
     """Their arithmetic is the product's, but their shapes may not suit its strategy."""
     return options._replace(dtype=dtype, casting="unsafe", strategy=None)
 
 
 def gradient_of_a(move: Move, product: Product, gradient: Any, shape: Shape, b: Any) -> Any:
     """`gradient @ b.T`, in a's shape. `gradient` is that of `a @ b`."""
+    if len(shape) == b.ndim == 2:  # A reshape costs as much as a small product.
+        return product(gradient, b.mT)
     gradient = _with_vector_axes(gradient, len(shape), b.ndim)
     b = b[:, None] if b.ndim == 1 else b
     return _summed_product(move, product, gradient, b.mT, shape[:-2]).reshape(shape)
@@ -48,6 +52,8 @@ def gradient_of_a(move: Move, product: Product, gradient: Any, shape: Shape, b: 
 
 def gradient_of_b(move: Move, product: Product, gradient: Any, a: Any, shape: Shape) -> Any:
     """`a.T @ gradient`, in b's shape."""
+    if len(shape) == a.ndim == 2:
+        return product(a.mT, gradient)
     gradient = _with_vector_axes(gradient, a.ndim, len(shape))
     a = a[None] if a.ndim == 1 else a
     return _summed_product(move, product, a.mT, gradient, shape[:-2]).reshape(shape)

@@ -12,36 +12,38 @@ import torch
 
 from matmill.arrays import library_of, torch_private
 from matmill.arrays.numpy_arrays import NUMPY
-from matmill.arrays.torch_arrays import TorchLibrary, needs_gradient
+from matmill.arrays.torch_arrays import TORCH, needs_gradient
 from matmill.arrays.torch_checks import check_meaning, keeps_its_class
-from matmill.arrays.torch_layouts import is_recorded
-from matmill.execute.job import Scalars
-from matmill.execute.jobs import Options
 from matmill.execute.operands import Operands
 from matmill.integrations import torch_ops
 from matmill.integrations.torch_options import encode
+from matmill.options import Options, Scalars
 
 
 def is_needed(arrays: Sequence[Any]) -> bool:
-    if _is_traced() or torch_ops.is_transformed():
-        return True
     tensors = [x for x in arrays if isinstance(x, torch.Tensor)]
+    if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)):
+        return True
     kinds = set(map(type, tensors))
     return (
-        torch_private.FakeTensor in kinds
+        torch_ops.is_traced()
+        or torch_ops.is_transformed()
+        or torch_private.FakeTensor in kinds
         or any(map(keeps_its_class, kinds))
         or any(map(attrgetter("is_meta"), tensors))
         or any(map(torch_private.is_batched_gradient, tensors))
-        or (torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)))
     )
 
 
-def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
-    alpha, beta = map(_python_number, scalars or (1, 0))
+def multiply(
+    a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options | str
+) -> Any:
+    """Dynamo gives the options as text, since it cannot trace their parsing."""
+    alpha, beta = map(_python_number, scalars) if scalars else (1, 0)
     x, y = _as_tensor(a), _as_tensor(b)
     if isinstance(alpha, int) and abs(alpha) >= 2**63 and (x.is_floating_point() or x.is_complex()):
         alpha = float(alpha)  # An operator's integers have 64 bits.
-    if stream is not None and (_is_traced() or torch_private.is_in_torch_func()):
+    if stream is not None and (torch_ops.is_traced() or torch_private.is_in_torch_func()):
         raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
     if out is not None:
         if not isinstance(out, torch.Tensor):
@@ -52,18 +54,17 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
                 "out= cannot be used where a tensor requires a gradient: use the result instead"
             )
     with contextlib.nullcontext() if stream is None else _on_stream(stream, x, y):
+        if out is None and not isinstance(options, str):
+            return torch_ops.product(x, y, alpha, options)
+        text = options if isinstance(options, str) else encode(options)
         if out is None:
-            return torch_ops.product(x, y, alpha, encode(options))
-        torch_ops.product_into(x, y, out, alpha, beta, encode(options))
+            return torch_ops.recorded_product(x, y, alpha, text)
+        torch_ops.product_into(x, y, out, alpha, beta, text)
     return out
 
 
 def _on_stream(stream: Any, *tensors: Any) -> contextlib.AbstractContextManager[Any]:
     return Operands([x.detach() for x in tensors], ()).opened(stream)
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_recorded()
 
 
 def _as_tensor(array: Any) -> Any:
@@ -72,7 +73,7 @@ def _as_tensor(array: Any) -> Any:
         return array
     if library_of(array) is not NUMPY:
         raise TypeError(f"PyTorch cannot record a {type(array).__name__}: make it a tensor first")
-    return TorchLibrary().from_numpy(NUMPY.plain(array).copy())
+    return TORCH.from_numpy(NUMPY.plain(array).copy())
 
 
 def _python_number(value: Any) -> Any:

@@ -8,14 +8,19 @@ import numpy as np
 import torch
 
 from matmill.integrations import torch_calls, torch_ops
+from matmill.integrations.torch_options import encode_given
+from matmill.options import Scalars
 
 # Dynamo cannot trace a forward-mode rule, but the stages after it can.
 torch.compiler.allow_in_graph(torch_ops.transformed_product)
 
 
-def multiply(a: Any, b: Any, out: Any, *settings: Any) -> Any:
+def multiply(
+    a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, given: tuple[Any, ...]
+) -> Any:
     """Dynamo traces NumPy's arrays too, as tensors."""
-    result = torch_calls.multiply(_as_tensor(a), _as_tensor(b), _as_tensor(out), *settings)
+    x, y, z = _as_tensor(a), _as_tensor(b), _as_tensor(out)
+    result = torch_calls.multiply(x, y, z, scalars, stream, encode_given(given))
     if out is not None:
         return out
     return result if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor) else result.numpy()

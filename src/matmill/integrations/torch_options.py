@@ -12,34 +12,40 @@ from typing import Any
 import numpy as np
 import torch
 
-from matmill import execute, strategies
-from matmill.execute.job import Scalars
-from matmill.execute.jobs import Given, Options
-from matmill.integrations import rules
+from matmill import strategies
+from matmill.options import KEYWORDS, Options, parse_options
+
+
+def encode_given(given: tuple[Any, ...]) -> str:
+    """Of `matmul`'s keywords. Dynamo traces this, and so compiles again when one changes."""
+    values = _dtype_name(given[0]), *given[1:]
+    return repr({name: _literal(value) for name, value in zip(KEYWORDS, values, strict=True)})
 
 
 def encode(options: Options) -> str:
-    """Dynamo traces this, and so compiles again when an option changes."""
-    given = dict(zip(Given._fields, options, strict=True))
-    del given["has_alpha"], given["has_beta"]  # They may be symbolic.
-    given["dtype"] = _dtype_name(given["dtype"])
-    return repr({name: _literal(value) for name, value in given.items()})
-
-
-def decode(text: str, alpha: Any, beta: Any, out: Any) -> tuple[Scalars, Options]:
-    scalars, has_alpha, has_beta = execute.scaling(alpha, beta, out)
-    return scalars, _parse(text, has_alpha, has_beta)
+    x = options
+    overflow, precision = (
+        "raise" if x.checks_overflow else "wrap",
+        "high" if x.allows_tf32 else "highest",
+    )
+    return encode_given(
+        (
+            x.dtype,
+            x.casting,
+            x.modulus or None,
+            overflow,
+            precision,
+            x.device,
+            x.strategy,
+            x.memory_limit,
+        )
+    )
 
 
 @functools.lru_cache(1024)
-def for_gradients(text: str, dtype: Any) -> str:
-    return encode(rules.for_gradients(_parse(text), dtype))
-
-
-@functools.lru_cache(1024)
-def _parse(text: str, has_alpha: bool = False, has_beta: bool = False) -> Given:
-    given = {name: _value(literal) for name, literal in ast.literal_eval(text).items()}
-    return Given(**given, has_alpha=has_alpha, has_beta=has_beta)
+def decode(text: str) -> Options:
+    given = ast.literal_eval(text)
+    return parse_options(tuple(_value(given[name]) for name in KEYWORDS), None)
 
 
 def _dtype_name(dtype: Any) -> str | None:

@@ -30,13 +30,19 @@ class Strategy:
 
 
 class CpuStrategy(Strategy, ABC):
+    _least_seconds: ClassVar[float] = 0.0  # Of any product.
+
     @abstractmethod
     def _estimate(self, problem: Problem, cpu: Cpu) -> float:
         """Seconds, from shapes alone. Raises UnsuitableError."""
 
     @abstractmethod
-    def _multiply(self, a: NDArray[Any], b: NDArray[Any], dtype: DType, out: NDArray[Any]) -> None:
-        """Write the product of `a` and `b`, each cast to `dtype`, into `out`.
+    def _multiply(
+        self, a: NDArray[Any], b: NDArray[Any], dtype: DType, modulus: int, out: NDArray[Any]
+    ) -> None:
+        """Writes the product of `a` and `b`, each cast to `dtype`, into `out`.
+
+        With a modulus, it is that of their true values, reduced.
 
         All three are aligned and native-endian, have the same number of axes (two or more) and
         at least one element, and may have any strides. The operands' batch axes broadcast to

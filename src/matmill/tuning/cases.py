@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from matmill import strategies
 from matmill.devices.program import Gpu
 from matmill.dtypes import DEVICE_DTYPES
-from matmill.problem import ArraySpec, Problem, check, pose
+from matmill.execute.job import make_request
+from matmill.options import DEFAULTS
+from matmill.problem import ArraySpec, Problem
 from matmill.strategies.base import UnsuitableError
 from matmill.strategies.tuned import Candidate, TunedStrategy, candidates
 
@@ -42,9 +44,7 @@ class Case(NamedTuple):
         return a, array(1 if self.shares_b else self.matrices, self.k, self.n, self.orders[1])
 
     def problem(self) -> Problem:
-        a, b = self.arrays()
-        out, dtype = check(a, b, None, None, "same_kind")
-        return Problem(*pose(a, b, out), dtype).folded()
+        return make_request(*self.arrays(), None, DEFAULTS).problem().folded()
 
     def candidates(self, gpu: Gpu, strategy: str | None = None) -> dict[str, Candidate]:
         """Of one strategy or of all, by the names that they are recorded under."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -131,7 +131,7 @@ class GpuArena(Arena):
 
 @dataclass(frozen=True)
 class _Resident(View):
-    gpu: int = 0
+    """Its class gives it its library."""
 
 
 class _Residents(ViewLibrary):
@@ -140,9 +140,6 @@ class _Residents(ViewLibrary):
 
     def __init__(self) -> None:
         self._scratch: dict[int, View] = {}
-
-    def signature(self, array: Any) -> Hashable:
-        return "resident", array.spec, array.gpu
 
     def gpu(self, array: Any) -> int:
         return int(array.gpu)

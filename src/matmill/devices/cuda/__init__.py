@@ -23,6 +23,8 @@ def open_gpu(index: int) -> CudaDevice:
             "CUDA cannot be used in a process forked after it started: start workers with "
             "multiprocessing's 'spawn' method, or pass device='cpu'"
         )
+    if device := _opened.get(index):
+        return device
     with _opening:
         if index not in _opened:
             require_packages()

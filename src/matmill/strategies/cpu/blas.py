@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from matmill.devices.cpu import Cpu
 from matmill.dtypes import FLOAT32, DType, is_integer
 from matmill.problem import Matrices, Problem
-from matmill.strategies.base import UnsuitableError
+from matmill.strategies.base import CpuStrategy, UnsuitableError
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.gemm import blas_matmul, sum_products
 from matmill.strategies.cpu.layouts import Array
-from matmill.strategies.cpu.modular import ModularStrategy, digit_dtype, sum_modular_products
-from matmill.strategies.cpu.panels import Pairs, Panels, cut, in_panels
+from matmill.strategies.cpu.modular import digit_dtype, sum_modular_products
+from matmill.strategies.cpu.panels import Copying, Terms, cut, in_panels
 from matmill.strategies.cpu.pieces import (
     WHOLE_REACH,
     best_split,
@@ -24,7 +25,7 @@ from matmill.strategies.cpu.scratch import Scratch
 _FIRST_LOOK = 128  # Of K, for bool: enough to make a dense product true everywhere.
 
 
-class Blas(ModularStrategy):
+class Blas(CpuStrategy):
     """Integers and bool exactly, in as few float products as their values allow; halves in float32.
 
     Its estimate assumes that integers fill their type's range: small values are faster.
@@ -33,27 +34,23 @@ class Blas(ModularStrategy):
     name = "blas"
     summary = "float BLAS, exactly for integers"
 
+    _least_seconds = rates.PANEL
+
     def _estimate(self, problem: Problem, cpu: Cpu) -> float:
-        dtype = problem.dtype
+        dtype = digit_dtype(problem.modulus) if problem.modulus else problem.dtype
         if not (is_integer(dtype) or problem.is_of_halves):
             raise UnsuitableError(f"it is for integers, bool and halves, not {dtype}")
-        panels = cut(problem, _scratch_per_element(dtype))
-        if dtype.kind in "iu":
-            return _integer_seconds(panels, cpu)
-        copying = panels.count * rates.PANEL + sum(panels.copied) * rates.cast_seconds(problem)
-        return copying + rates.blas_seconds(panels.problem, FLOAT32, cpu)
+        copying = cut(problem, _scratch_per_element(dtype))
+        if dtype.kind not in "iu":
+            casting = copying.count * rates.PANEL + copying.copied * rates.cast_seconds(problem)
+            return casting + rates.blas_seconds(copying.problem, FLOAT32, cpu)
+        reducing = copying.count * rates.COMBINE_CALL + copying.copied * rates.COMBINE
+        return _integer_seconds(copying, cpu) + (3 * reducing if problem.modulus else 0)
 
-    def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:
+    def _multiply(self, a: Array, b: Array, dtype: DType, modulus: int, out: Array) -> None:
         multiply = _BY_KIND.get(dtype.kind, sum_products)
-        in_panels(multiply, _scratch_per_element(dtype), a, b, dtype, out)
-
-    def _estimate_modulo(self, problem: Problem, cpu: Cpu) -> float:
-        panels = cut(problem, _scratch_per_element(digit_dtype(problem.modulus)))
-        reducing = panels.count * rates.COMBINE_CALL + sum(panels.copied) * rates.COMBINE
-        return _integer_seconds(panels, cpu) + 3 * reducing
-
-    def _multiply_modulo(self, a: Array, b: Array, modulus: int, out: Array) -> None:
-        multiply, dtype = functools.partial(sum_modular_products, modulus), digit_dtype(modulus)
+        if modulus:
+            multiply, dtype = functools.partial(sum_modular_products, modulus), digit_dtype(modulus)
         in_panels(multiply, _scratch_per_element(dtype), a, b, dtype, out)
 
 
@@ -62,8 +59,8 @@ def _scratch_per_element(dtype: DType) -> int:
     return 3 * dtype.itemsize + 12 if dtype.kind in "iu" else 8
 
 
-def _integer_seconds(panels: Panels, cpu: Cpu) -> float:
-    problem = panels.problem
+def _integer_seconds(copying: Copying, cpu: Cpu) -> float:
+    problem = copying.problem
     reach = WHOLE_REACH if problem.modulus else 8 * problem.dtype.itemsize
 
     def bits(x: Matrices) -> int:
@@ -73,15 +70,15 @@ def _integer_seconds(panels: Panels, cpu: Cpu) -> float:
             problem.modulus.bit_length() or reach, 8 * x.dtype.itemsize + (x.dtype.kind == "u")
         )
 
-    m, n, k = map(ceiling_power, panels.steps[-3:])
+    m, n, k = map(ceiling_power, copying.sides)
     large, small = (problem.a, problem.b) if m >= n else (problem.b, problem.a)
     split = best_split(bits(large), bits(small), reach, max(m, n), min(m, n), k)
     outside = split.overhead * problem.multiplications
-    calls = panels.count * (rates.PANEL + split.products * 8 * rates.NUMPY_CALL)
+    calls = copying.count * (rates.PANEL + split.products * 8 * rates.NUMPY_CALL)
     return calls + outside + split.products * rates.blas_seconds(problem, split.dtype, cpu)
 
 
-def _any_products(pairs: Pairs, dtype: DType, out: Array, scratch: Scratch) -> None:
+def _any_products(pairs: Terms, dtype: DType, out: Array, scratch: Scratch) -> None:
     """Bool. However a sum of ones is rounded, it is zero only if it has no terms."""
 
     def operand(name: str, x: Array) -> Array:
@@ -98,4 +95,8 @@ def _any_products(pairs: Pairs, dtype: DType, out: Array, scratch: Scratch) -> N
                 return
 
 
-_BY_KIND = {"b": _any_products, "i": sum_integer_products, "u": sum_integer_products}
+_BY_KIND: dict[str, Callable[[Terms, DType, Array, Scratch], None]] = {
+    "b": _any_products,
+    "i": sum_integer_products,
+    "u": sum_integer_products,
+}

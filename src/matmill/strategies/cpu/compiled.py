@@ -76,9 +76,9 @@ class CompiledStrategy(CpuStrategy):
         threads = work.threads(cpu)
         return _CALL_SECONDS + (threads - 1) * _THREAD_SECONDS + work.seconds / threads
 
-    def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:
-        problem = problem_of(a, b, dtype, out)
-        if not a.dtype == b.dtype == dtype and _is_small(problem):
+    def _multiply(self, a: Array, b: Array, dtype: DType, modulus: int, out: Array) -> None:
+        problem = problem_of(a, b, dtype, out, modulus)
+        if not (modulus or a.dtype == b.dtype == dtype) and _is_small(problem):
             a, b = a.astype(dtype), b.astype(dtype)
             problem = problem_of(a, b, dtype, out)
         self._work(problem).run(a, b, out)

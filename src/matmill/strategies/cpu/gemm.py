@@ -9,7 +9,7 @@ import numpy as np
 from matmill.dtypes import FLOAT32, HALVES, DType
 from matmill.strategies.cpu.fork_gate import between_forks
 from matmill.strategies.cpu.layouts import Array
-from matmill.strategies.cpu.panels import Pairs
+from matmill.strategies.cpu.panels import Terms
 from matmill.strategies.cpu.scratch import Scratch
 
 BLAS_DTYPES = frozenset(np.dtype(code) for code in "fdFD")
@@ -33,7 +33,7 @@ def _is_ready(x: Array, dtype: DType) -> bool:
     )
 
 
-def sum_products(pairs: Pairs, dtype: DType, out: Array, scratch: Scratch) -> None:
+def sum_products(pairs: Terms, dtype: DType, out: Array, scratch: Scratch) -> None:
     """Multiplies in `dtype` itself, or in float32 where that is a half."""
     wide = FLOAT32 if dtype in HALVES else dtype
 

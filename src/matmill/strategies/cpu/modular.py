@@ -1,17 +1,12 @@
-"""Products modulo m: the strategies that take them, and how BLAS does."""
+"""Products modulo m, by float BLAS."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-
 import numpy as np
 
-from matmill.devices.cpu import Cpu
 from matmill.dtypes import DType
-from matmill.problem import Problem
-from matmill.strategies.base import CpuStrategy
 from matmill.strategies.cpu.layouts import Array
-from matmill.strategies.cpu.panels import Pairs
+from matmill.strategies.cpu.panels import Terms
 from matmill.strategies.cpu.pieces import WHOLE_REACH, bits_of, float_terms
 from matmill.strategies.cpu.residues import combine
 from matmill.strategies.cpu.scratch import Scratch
@@ -20,23 +15,13 @@ _INT64: DType = np.dtype(np.int64)
 _MOST_TERMS = 1000  # Each is at most 2**53, so this many add up in int64.
 
 
-class ModularStrategy(CpuStrategy):
-    @abstractmethod
-    def _estimate_modulo(self, problem: Problem, cpu: Cpu) -> float:
-        """`_estimate`, for a problem with a modulus."""
-
-    @abstractmethod
-    def _multiply_modulo(self, a: Array, b: Array, modulus: int, out: Array) -> None:
-        """`_multiply`, but of the operands' true values, and reduced to [0, modulus)."""
-
-
 def digit_dtype(modulus: int) -> DType:
     """It holds a centred residue, with room to round it to a digit."""
     return np.dtype(np.int32) if modulus < 2**31 else _INT64
 
 
 def sum_modular_products(
-    modulus: int, pairs: Pairs, dtype: DType, out: Array, scratch: Scratch
+    modulus: int, pairs: Terms, dtype: DType, out: Array, scratch: Scratch
 ) -> None:
     """Exact float products are added up, and reduced only when their weight changes."""
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from matmill.devices.cpu import Cpu
 from matmill.dtypes import FLOAT32, HALVES, DType, is_device_dtype
-from matmill.problem import Matrices, Problem
-from matmill.strategies.base import Shortcut, UnsuitableError
+from matmill.problem import Problem
+from matmill.strategies.base import CpuStrategy, Shortcut, UnsuitableError
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.gemm import BLAS_DTYPES, blas_matmul, suits_blas, sum_products
-from matmill.strategies.cpu.layouts import Array, folded, problem_of, views
-from matmill.strategies.cpu.modular import ModularStrategy
+from matmill.strategies.cpu.layouts import Array, problem_of, views
 from matmill.strategies.cpu.panels import cut, in_panels
 
 _SHORT_SUM = 16  # Even NumPy's plain loop adds this many floats accurately.
@@ -24,7 +23,7 @@ _CAST_BYTES = 2 << 20  # NumPy casts whole arrays, and copies of this size stay 
 _MOST_PYTHON_MULTIPLICATIONS = 1 << 17  # Beyond this, their objects would take too much memory.
 
 
-class NumPy(ModularStrategy):
+class NumPy(CpuStrategy):
     """`numpy.matmul` itself, with a batch that shares an operand folded into one product.
 
     Large operands of another type, and floats in a layout that BLAS cannot read, are copied a
@@ -36,17 +35,21 @@ class NumPy(ModularStrategy):
     summary = "NumPy's own matmul"
 
     def _estimate(self, problem: Problem, cpu: Cpu) -> float:
+        if problem.modulus:
+            return _python_seconds(problem)
         dtype, in_place = _working_dtype(problem.dtype), _in_place(problem)
         if in_place is None and problem.dtype in HALVES:
             raise UnsuitableError("it takes halves only in small products that BLAS can read")
-        whole = _folded_if_repaid(problem)
+        whole = in_place or _folded_if_repaid(problem)
         if dtype in BLAS_DTYPES:
             seconds = rates.blas_seconds(whole, dtype, cpu)
         else:
             seconds = rates.loop_seconds(whole)
         if in_place is None:
-            panels = cut(problem, _scratch_per_element(dtype))
-            seconds, copied = seconds + panels.count * rates.PANEL / 2, sum(panels.copied)
+            copying = cut(problem, _scratch_per_element(dtype))
+            seconds, copied = seconds + copying.count * rates.PANEL / 2, copying.copied
+        elif problem.a.dtype == problem.b.dtype == problem.out.dtype == dtype:
+            return seconds
         else:
             cast = (x for x in (problem.a, problem.b, problem.out) if x.dtype != dtype)
             copied = sum(x.distinct * x.rows * x.cols for x in cast)
@@ -60,7 +63,10 @@ class NumPy(ModularStrategy):
             return _matmul_for(dtype)
         return functools.partial(_matmul_for(dtype), dtype=dtype, casting="unsafe")
 
-    def _multiply(self, a: Array, b: Array, dtype: DType, out: Array) -> None:
+    def _multiply(self, a: Array, b: Array, dtype: DType, modulus: int, out: Array) -> None:
+        if modulus:
+            out[...] = a.astype(object) @ b.astype(object) % modulus
+            return
         problem = problem_of(a, b, dtype, out)
         whole = _in_place(problem)
         if whole is None:
@@ -71,14 +77,12 @@ class NumPy(ModularStrategy):
         dtype = _working_dtype(dtype)
         _matmul_for(dtype)(a, b, out=out, dtype=dtype, casting="unsafe")
 
-    def _estimate_modulo(self, problem: Problem, cpu: Cpu) -> float:
-        if problem.multiplications > _MOST_PYTHON_MULTIPLICATIONS:
-            raise UnsuitableError("it takes a modulus only for small products")
-        steps = problem.count * problem.m * problem.n * (problem.k + 2)
-        return 4 * rates.NUMPY_CALL + steps * rates.PYTHON_MULTIPLY
 
-    def _multiply_modulo(self, a: Array, b: Array, modulus: int, out: Array) -> None:
-        out[...] = a.astype(object) @ b.astype(object) % modulus
+def _python_seconds(problem: Problem) -> float:
+    if problem.multiplications > _MOST_PYTHON_MULTIPLICATIONS:
+        raise UnsuitableError("it takes a modulus only for small products")
+    steps = problem.count * problem.m * problem.n * (problem.k + 2)
+    return 4 * rates.NUMPY_CALL + steps * rates.PYTHON_MULTIPLY
 
 
 def _matmul_for(dtype: DType) -> Callable[..., Array]:
@@ -94,32 +98,30 @@ def _scratch_per_element(dtype: DType) -> int:
 
 
 def _folded_if_repaid(problem: Problem) -> Problem:
-    is_small = problem.count <= 500 and problem.multiplications <= 2_000_000
+    is_small = problem.count == 1 or (problem.count <= 500 and problem.multiplications <= 2_000_000)
     if is_small or _working_dtype(problem.dtype) not in BLAS_DTYPES:
         return problem
     # BLAS gains nothing from lengthening a side that is long, and may lose its unpacked kernels.
     shares_a = problem.a.distinct < problem.b.distinct
     side, other = (problem.n, problem.m) if shares_a else (problem.m, problem.n)
     packs_long_vectors = side == 1 and other <= _FEW_LINES and problem.k > _LONG_SIDE
-    return problem if side >= _LONG_SIDE or packs_long_vectors else folded(problem)
+    return problem if side >= _LONG_SIDE or packs_long_vectors else problem.folded()
 
 
-@functools.lru_cache(maxsize=1024)
 def _in_place(problem: Problem) -> Problem | None:
     """The problem, perhaps folded, if one call of NumPy's runs it well."""
-    dtype, operands = _working_dtype(problem.dtype), (problem.a, problem.b)
-    if not is_device_dtype(dtype):  # Objects and long doubles.
+    dtype, a, b = _working_dtype(problem.dtype), problem.a, problem.b
+    if dtype.char in "OgG" and not is_device_dtype(dtype):  # Objects and long doubles.
         return problem
-    if dtype != problem.dtype and any(x.dtype != problem.dtype for x in operands):
+    if dtype is not problem.dtype and not a.dtype == b.dtype == problem.dtype:
         return None  # They must be rounded to halves first.
-    elements = problem.count * sum(x.rows * x.cols for x in (*operands, problem.out))
+    elements = problem.count * (problem.k * (problem.m + problem.n) + problem.m * problem.n)
     if problem.k <= _SHORT_SUM and elements <= _FEW_ELEMENTS:
         return problem
-
-    def is_ready(x: Matrices) -> bool:
-        return (x.dtype == dtype or elements * dtype.itemsize <= _CAST_BYTES) and (
-            dtype not in BLAS_DTYPES or suits_blas(x.rows, x.cols, x.row_stride, x.col_stride)
-        )
-
-    whole = _folded_if_repaid(problem)
-    return whole if all(map(is_ready, (whole.a, whole.b, whole.out))) else None
+    whole, is_blas = _folded_if_repaid(problem), dtype in BLAS_DTYPES
+    for x in (whole.a, whole.b, whole.out):
+        if elements * dtype.itemsize > _CAST_BYTES and x.dtype != dtype:
+            return None
+        if is_blas and not suits_blas(x.rows, x.cols, x.row_stride, x.col_stride):
+            return None
+    return whole

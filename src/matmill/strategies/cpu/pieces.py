@@ -19,7 +19,7 @@ from matmill.problem import Shape, ceil_div
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.gemm import blas_matmul
 from matmill.strategies.cpu.layouts import Array
-from matmill.strategies.cpu.panels import Pairs
+from matmill.strategies.cpu.panels import Terms
 from matmill.strategies.cpu.scratch import Scratch
 
 _SIGNIFICANDS: dict[DType, int] = {np.dtype(np.float32): 24, np.dtype(np.float64): 53}
@@ -78,7 +78,7 @@ def best_split(
     return min((s for t in _SIGNIFICANDS for chunk in chunks for s in options(t, chunk)), key=cost)
 
 
-def sum_integer_products(pairs: Pairs, dtype: DType, out: Array, scratch: Scratch) -> None:
+def sum_integer_products(pairs: Terms, dtype: DType, out: Array, scratch: Scratch) -> None:
     # Values that agree modulo 2**bits give the same bits, and the signed ones are smaller.
     total = out.view(f"i{dtype.itemsize}")
 

@@ -12,7 +12,7 @@ from matmill.problem import Matrices, Problem, ceil_div, dense_strides
 from matmill.strategies.base import UnsuitableError
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.compiled import CompiledStrategy, Work, kernel_for
-from matmill.strategies.cpu.layouts import Array, folded, views
+from matmill.strategies.cpu.layouts import Array, views
 from matmill.strategies.cpu.tiles import TILE_ROWS, tile_columns
 
 _SHORT_SIDE = 64
@@ -27,6 +27,8 @@ class CpuSkinny(CompiledStrategy):
     summary = "one compiled pass over the large operand"
 
     def _estimate(self, problem: Problem, cpu: Cpu) -> float:
+        if problem.modulus:
+            raise UnsuitableError("it takes no modulus")
         if not (is_integer(problem.dtype) or problem.is_of_halves):
             raise UnsuitableError(f"it is for integers, bool and halves, not {problem.dtype}")
         return super()._estimate(problem, cpu)
@@ -34,7 +36,7 @@ class CpuSkinny(CompiledStrategy):
     def _arrange(self, problem: Problem) -> Work:
         if min(problem.m, problem.n, problem.k) > _SHORT_SIDE:
             raise UnsuitableError(f"one of M, N and K must be at most {_SHORT_SIDE}")
-        problem = folded(problem)
+        problem = problem.folded()
         ways = [(p, by_dots) for p in (problem, problem.transposed()) for by_dots in (True, False)]
         problem, by_dots = min(ways, key=lambda way: _seconds(*way))
         whole = _work(problem, by_dots)

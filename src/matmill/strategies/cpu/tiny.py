@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from matmill.devices.cpu import Cpu
 from matmill.problem import Matrices, Problem, merge_batch_axes
 from matmill.strategies.base import UnsuitableError
 from matmill.strategies.cpu import rates
 from matmill.strategies.cpu.compiled import CompiledStrategy, Work, kernel_for
 from matmill.strategies.cpu.kernel import LONGEST_SIDE, NOTHING_PINNED, Kernel, Sizes, sizes_of
-from matmill.strategies.cpu.layouts import Array, problem_of
-from matmill.strategies.cpu.modular import ModularStrategy
 
 _LARGE_BATCH = 1000  # Fewer products than this share one kernel for all shapes.
 
 
-class CpuTiny(CompiledStrategy, ModularStrategy):
+class CpuTiny(CompiledStrategy):
     """Matrices with sides up to 32, on all cores. A large batch gets a kernel for its shape.
 
     A tall matrix times a tiny one counts as a batch of its rows.
@@ -40,12 +37,6 @@ class CpuTiny(CompiledStrategy, ModularStrategy):
         pinned = _pin(sizes_of(problem)) if is_large else NOTHING_PINNED
         kernel = kernel_for("tiny", problem, pinned)
         return Work(problem, kernel, problem.count, _seconds(problem, is_large))
-
-    def _estimate_modulo(self, problem: Problem, cpu: Cpu) -> float:
-        return self._estimate(problem, cpu)
-
-    def _multiply_modulo(self, a: Array, b: Array, modulus: int, out: Array) -> None:
-        self._work(replace(problem_of(a, b, out.dtype, out), modulus=modulus)).run(a, b, out)
 
 
 def _prefers_columns(problem: Problem) -> bool:

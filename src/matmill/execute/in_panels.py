@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matmill.execute import progress, sums
-from matmill.execute.job import Job, Request, Scalars
-from matmill.execute.tiling import OUT, SIDES, A, B, Index, Tiling
+from matmill.execute.host_panels import HostPanels
+from matmill.execute.job import Job, Request, Switching
+from matmill.options import Scalars
+from matmill.panels import OUT, SIDES, A, B, Index
 from matmill.problem import ArraySpec, Shape
 
 _WATCHED_SECONDS = 1.0  # A panel takes no longer than this, where someone waits for each.
 
 
-class Bench:
+class Places:
     """Where panels lie while jobs work on them: here, in place.
 
     Each side has two places, but a result that is summed over a cut K has only one: it is the
@@ -37,27 +39,34 @@ class Bench:
 
 
 class PanelJob(Job):
-    """Where K is cut, a panel of the result stays on the bench while each part is added to it."""
+    """Where K is cut, a panel of the result stays in its place while each part is added to it."""
 
-    def __init__(self, tiling: Tiling, make: Callable[[Request], Job]) -> None:
-        request = tiling.request
-        self.request, self.tiling, self._make = request, tiling, make
-        self._dtypes = [tiling.dtype(side) for side in SIDES]
+    def __init__(self, cut: HostPanels, make: Callable[[Request], Job]) -> None:
+        request = cut.request
+        self.request, self.cut, self._make = request, cut, make
+        self._dtypes = [cut.dtype(side) for side in SIDES]
         is_scaled = request.has_alpha or request.has_beta
         sum_is_result = request.out.dtype == request.dtype == self._dtypes[OUT] and not is_scaled
-        self._writes_out = sum_is_result or not tiling.cuts_k
+        self._writes_out = sum_is_result or not cut.panels.cuts_k
         # All are planned now, so that a refusal comes before anything is written.
         self._jobs = {
             (sizes, adds): make(self._request(sizes, adds))
-            for sizes in tiling.panel_sizes()
-            for adds in range(1 + tiling.cuts_k)
+            for sizes in cut.panels.distinct_sizes()
+            for adds in range(1 + cut.panels.cuts_k)
         }
-        first = next(iter(self._jobs.values()))
-        self.choice, self.device_name, self.parts = first.choice, first.device_name, tiling.count
+        first = next(iter(self._jobs.values())).current
+        self.choice, self.device_name, self.parts = (
+            first.choice,
+            first.device_name,
+            cut.panels.count,
+        )
+
+    def others(self) -> Sequence[tuple[str, float | str]]:
+        return next(iter(self._jobs.values())).others()
 
     def _request(self, sizes: Shape, adds: int) -> Request:
-        panel = self.tiling.panel_request(sizes)
-        if not self.tiling.cuts_k:
+        panel = self.cut.panel_request(sizes)
+        if not self.cut.panels.cuts_k:
             return panel
         a, b = (
             x if x.dtype == dtype else ArraySpec.dense(x.shape, dtype)
@@ -84,69 +93,72 @@ class PanelJob(Job):
     def _into_dense(self) -> Job:
         spec = self.request.out
         dense = replace(self.request, out=ArraySpec.dense(spec.shape, spec.dtype))
-        return self._sibling(replace(Tiling.whole(dense), steps=self.tiling.steps))
+        return self._sibling(replace(HostPanels.whole(dense), panels=self.cut.panels))
 
-    def _sibling(self, tiling: Tiling) -> Job:
-        return PanelJob(tiling, self._make)
+    def _sibling(self, cut: HostPanels) -> Job:
+        return PanelJob(cut, self._make)
 
     def _fill(self, a: Any, b: Any, out: Any, scalars: Scalars) -> None:
-        self._multiply(self.tiling.views(a, b, out), scalars, Bench())
+        self._multiply(self.cut.views(a, b, out), scalars, Places())
 
-    def _multiply(self, arrays: list[NDArray[Any]], scalars: Scalars, bench: Bench) -> None:
-        tiling, summed = self.tiling, self._dtypes[OUT]
+    def _multiply(self, arrays: list[NDArray[Any]], scalars: Scalars, places: Places) -> None:
+        cut, summed = self.cut, self._dtypes[OUT]
         held: dict[int, tuple[Index, Any]] = {}
 
         def operand(side: int, starts: Shape) -> Any:
-            index = tiling.index(side, starts)
+            index = cut.panels.index(side, starts)
             if side not in held or held[side][0] != index:
                 panel = sums.cast(arrays[side][index], self._dtypes[side])
-                held[side] = index, bench.put(side, panel)
+                held[side] = index, places.put(side, panel)
             return held[side][1]
 
         def deliver(placed: Any, total: NDArray[Any], target: NDArray[Any]) -> None:
-            bench.take(placed, total)
+            places.take(placed, total)
             if total is not target:
                 sums.finish(self.request, total, target, scalars)
 
         deliveries: list[Callable[[], None]] = []
-        first_scalars = None if tiling.cuts_k else scalars
-        reads_out = self.request.has_beta and not tiling.cuts_k
+        first_scalars = None if cut.panels.cuts_k else scalars
+        reads_out = self.request.has_beta and not cut.panels.cuts_k
         with progress.stage("Multiplying", self.parts) as advance:
             # While one job runs, the result before it leaves and the operands after it arrive.
-            for starts, sizes in tiling.panels():
+            for starts, sizes in cut.panels:
                 x, y, adds = operand(A, starts), operand(B, starts), starts[-1] > 0
                 if not adds:
-                    target = arrays[OUT][tiling.index(OUT, starts)]
+                    target = arrays[OUT][cut.panels.index(OUT, starts)]
                     total = target if self._writes_out else np.empty(target.shape, summed)
-                    placed = bench.put(OUT, total, is_read=reads_out)
-                bench.wait()
-                if deliveries and tiling.cuts_k:
+                    placed = places.put(OUT, total, is_read=reads_out)
+                places.wait()
+                if deliveries and cut.panels.cuts_k:
                     deliveries.pop()()
                 self._jobs[sizes, adds].run(x, y, placed, (1, 1) if adds else first_scalars)
                 if deliveries:
                     deliveries.pop()()
-                if starts[-1] + sizes[-1] == tiling.sizes[-1]:
+                if starts[-1] + sizes[-1] == cut.panels.sizes[-1]:
                     deliveries.append(functools.partial(deliver, placed, total, target))
                 advance()
-            bench.wait()
+            places.wait()
             deliveries.pop()()
 
 
 def within_limit(request: Request, make: Callable[[Request], Job]) -> Job:
     """For a device that reads host arrays in place: one job if that fits, or else panels."""
-    if request.memory_limit is None and not progress.is_watched():
-        return make(request)
-    tiling = Tiling.whole(request).within(request.memory_limit, _heap_bytes, summing_cost=1)
-    job = make(request) if tiling.count == 1 else PanelJob(tiling, make)
-    if progress.is_watched():
-        finer = tiling.sliced(int(job.seconds / _WATCHED_SECONDS) + 1)
-        if finer.count > tiling.count:
-            job = PanelJob(finer, make)
-            job.reusable = False
-    return job
+    cut = None
+    if request.memory_limit is not None:
+        cut = HostPanels.whole(request).within(request.memory_limit, _heap_bytes, summing_cost=1)
+    job = PanelJob(cut, make) if cut and cut.panels.count > 1 else make(request)
+    if job.seconds < _WATCHED_SECONDS:
+        return job
+
+    @functools.cache
+    def watched() -> Job:
+        finer = (cut or HostPanels.whole(request)).sliced(int(job.seconds / _WATCHED_SECONDS) + 1)
+        return PanelJob(finer, make) if finer.panels.count > job.parts else job
+
+    return Switching(lambda: watched() if progress.is_watched() else job)
 
 
-def _heap_bytes(tiling: Tiling) -> int:
+def _heap_bytes(cut: HostPanels) -> int:
     """An operand's cast and the strategy's scratch; for the result, sums and scaling besides."""
-    widest = max(sums.sum_dtype(tiling.request).itemsize, tiling.request.out.dtype.itemsize)
-    return 3 * (tiling.panel_bytes(A) + tiling.panel_bytes(B)) + 6 * tiling.elements(OUT) * widest
+    widest = max(sums.sum_dtype(cut.request).itemsize, cut.request.out.dtype.itemsize)
+    return 3 * (cut.panel_bytes(A) + cut.panel_bytes(B)) + 6 * cut.panels.elements(OUT) * widest
