@@ -22,7 +22,7 @@ INLINE void multiply_square(const Product& product, int64 depth, int64 top, int6
     UNROLL
     for (int i = 0; i < SIDE; ++i) {
       UNROLL
-      for (int j = 0; j < SIDE; ++j) multiply_add(sums[i][j], a[i], b[j]);
+      for (int j = 0; j < SIDE; ++j) Arithmetic::multiply_add(sums[i][j], a[i], b[j]);
     }
   }
   UNROLL

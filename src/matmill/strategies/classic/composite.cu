@@ -48,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Result* x = a.block(call, matrix) + row * a.pitch();
     const Result* y = b.block(call, matrix) + col;
     Sum sum = {};
-    for (int64 k = 0; k < p.k; ++k) multiply_add(sum, to_factor(x[k]), to_factor(y[k * b.pitch()]));
+    for (int64 k = 0; k < p.k; ++k)
+      Arithmetic::multiply_add(sum, to_factor(x[k]), to_factor(y[k * b.pitch()]));
     Product(call, p, matrix).store(row, col, sum);
   }
 }

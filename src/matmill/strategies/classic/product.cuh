@@ -24,7 +24,7 @@ struct Product {
   // A row of A times a column of B.
   INLINE Sum dot(int64 row, int64 col, int64 depth) const {
     Sum sum = {};
-    for (int64 k = 0; k < depth; ++k) multiply_add(sum, a(row, k), b(k, col));
+    for (int64 k = 0; k < depth; ++k) Arithmetic::multiply_add(sum, a(row, k), b(k, col));
     return sum;
   }
 };

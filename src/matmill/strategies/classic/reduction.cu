@@ -14,14 +14,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduction(const Call call,
 
     Sum sum = {};
     for (int64 k = me; k < p.k; k += threads)
-      multiply_add(sum, product.a(row, k), product.b(k, col));
+      Arithmetic::multiply_add(sum, product.a(row, k), product.b(k, col));
     partial[me] = sum;
     __syncthreads();
 
     // Fold the upper half onto the lower. Rounding up keeps the middle one of an odd number.
     for (int live = threads; live > 1; live = ceil_div(live, 2)) {
       const int partner = me + ceil_div(live, 2);
-      if (partner < live) partial[me] = add(partial[me], partial[partner]);
+      if (partner < live) partial[me] = Arithmetic::add(partial[me], partial[partner]);
       __syncthreads();
     }
     if (me == 0) product.store(row, col, partial[0]);

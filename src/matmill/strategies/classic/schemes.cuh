@@ -2,7 +2,7 @@
 //
 // None divides, so they are exact for integers that wrap. On floats they subtract large terms
 // that the plain way never forms, and lose accuracy by it.
-#include "../cuda/problem.cuh"
+#include "../cuda/arithmetic.cuh"
 
 enum Scheme { PLAIN, STRASSEN, WINOGRAD, ROSOWSKI };
 
@@ -20,7 +20,7 @@ struct Matrix {
 template <int ROWS, int DEPTH, int COLS>
 INLINE Matrix<ROWS, COLS> plain(const Matrix<ROWS, DEPTH>& a, const Matrix<DEPTH, COLS>& b) {
   Matrix<ROWS, COLS> c = {};
-  EACH(i, ROWS) EACH(j, COLS) EACH(k, DEPTH) multiply_add(c(i, j), a(i, k), b(k, j));
+  EACH(i, ROWS) EACH(j, COLS) EACH(k, DEPTH) Arithmetic::multiply_add(c(i, j), a(i, k), b(k, j));
   return c;
 }
 

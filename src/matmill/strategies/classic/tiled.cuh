@@ -16,7 +16,8 @@ INLINE void multiply_tile(const Product& product, const Problem& p, int64 top, i
     a_tile[y * tile + x] = row < p.m && first + x < p.k ? product.a(row, first + x) : Sum{};
     b_tile[y * tile + x] = col < p.n && first + y < p.k ? product.b(first + y, col) : Sum{};
     __syncthreads();  // Nobody reads the tiles until they are whole.
-    for (int k = 0; k < tile; ++k) multiply_add(sum, a_tile[y * tile + k], b_tile[k * tile + x]);
+    for (int k = 0; k < tile; ++k)
+      Arithmetic::multiply_add(sum, a_tile[y * tile + k], b_tile[k * tile + x]);
     __syncthreads();  // Nobody overwrites them until all have read them.
   }
   if (row < p.m && col < p.n) product.store(row, col, sum);

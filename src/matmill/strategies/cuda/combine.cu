@@ -18,11 +18,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     UNROLL
     for (int i = 0; i < IN_FLIGHT; ++i)
       if (const int64 split = first + i * LANES; split < p.splits)
-        sums[i] = add(sums[i], partials[split * elements + element]);
+        sums[i] = Arithmetic::add(sums[i], partials[split * elements + element]);
   }
-  Sum sum = add(add(sums[0], sums[1]), add(sums[2], sums[3]));
+  Sum sum = Arithmetic::add(Arithmetic::add(sums[0], sums[1]), Arithmetic::add(sums[2], sums[3]));
   UNROLL
-  for (int mask = LANES / 2; mask; mask /= 2) sum = add(sum, exchange(sum, mask));
+  for (int mask = LANES / 2; mask; mask /= 2) sum = Arithmetic::add(sum, exchange(sum, mask));
 
   const int64 col = take(element, p.n), row = take(element, p.m);
   if (thread % LANES == 0) Output::of(call, p, element, 0).store<1>(row, col, &sum);

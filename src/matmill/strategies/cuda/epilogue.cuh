@@ -1,46 +1,7 @@
 // From sums to memory, for every kernel: round, scale, cast and store.
 //
 // Where K is SPLIT, the sums go unrounded to the start of the scratch, for combine.cu.
-#include "problem.cuh"
-
-INLINE Scale scalar(const uint64 (&words)[2]) {
-  Scale value;
-  memcpy(&value, words, sizeof value);
-  return value;
-}
-
-template <class T>
-INLINE T real_part(T x) {
-  if constexpr (is_complex<T>) x.imag = 0;
-  return x;
-}
-
-// An int64 sum comes from tensor cores, and is a residue already.
-template <class T>
-INLINE Out finish_modulo(const Call& call, T sum, Out old) {
-  const Modulus m = call.modulus();
-  int64 value;
-  if constexpr (same<T, Wide>) value = m.reduce(sum);
-  else value = sum;
-  if constexpr (HAS_ALPHA) value = m.multiply(value, call.alpha[0]);
-  if constexpr (HAS_BETA) value = m.fold(value, 1, m.multiply(m.reduce(old), call.beta[0]));
-  return convert<Out>(m.least(value));
-}
-
-// `old` is what out held, and matters only with HAS_BETA.
-template <class T>
-INLINE Out finish(const Call& call, T sum, Out old = {}) {
-  if constexpr (MODULAR) return finish_modulo(call, sum, old);
-  else if constexpr (!HAS_ALPHA && !HAS_BETA) return convert<Out>(convert<Result>(sum));
-  else {
-    // A half that is scaled into its own type is rounded once, at the end.
-    Scale value = same<Result, Out> ? convert<Scale>(sum) : convert<Scale>(convert<Result>(sum));
-    if constexpr (HAS_ALPHA) value = scalar(call.alpha) * value;
-    if constexpr (!is_complex<Result>) value = real_part(value);  // Not Inf · 0 in a complex out.
-    if constexpr (HAS_BETA) value = value + scalar(call.beta) * convert<Scale>(old);
-    return convert<Out>(convert<Common>(value));
-  }
-}
+#include "arithmetic.cuh"
 
 // One matrix of the result, or one split's share of it.
 struct Output {
@@ -93,6 +54,6 @@ struct Output {
   template <class T, class Old = Element>
   INLINE Old stored(T sum, Old old = {}) const {
     if constexpr (SPLIT) return sum;
-    else return finish(call, sum, old);
+    else return Arithmetic::finish(call, sum, old);
   }
 };

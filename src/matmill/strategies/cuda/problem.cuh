@@ -1,8 +1,4 @@
-// The first two parameters of every kernel, and the arithmetic of sums.
-//
-// A, B and Out are the arrays' element types. Operands are cast to Result and summed as Sum.
-// Where the product is MODULAR they keep their true values, and the sums are exact.
-#include "modular.cuh"
+// The first two parameters of every kernel: the addresses, and the sizes and strides.
 #include "patch.cuh"
 #include "constants"
 
@@ -13,9 +9,6 @@ struct Call {
   Out* out;
   uint8* scratch;
   uint64 alpha[2], beta[2];
-
-  // An integer alpha and beta leave their second words free for this.
-  INLINE Modulus modulus() const { return {int64(alpha[1]), same_bytes<double>(beta[1])}; }
 };
 
 // In elements.
@@ -50,45 +43,4 @@ INLINE Index take(Index& index, Index size) {
   const Index digit = index % size;
   index /= size;
   return digit;
-}
-
-// What an element is multiplied as.
-template <class T>
-using Factor = Either<!MODULAR, Sum, Either<(sizeof(T) < 4), int32, T>>;
-
-template <class T>
-INLINE Factor<T> to_factor(T element) {
-  return convert<Factor<T>>(convert<Result>(element));
-}
-
-// Truth is combined by OR, so that no count of it can wrap to false.
-template <class T>
-INLINE T add(T x, T y) {
-  if constexpr (same<Result, boolean>) return x | y;
-  else return x + y;
-}
-
-template <class T, class X, class Y>
-INLINE void multiply_add(T& sum, X x, Y y) {
-  if constexpr (same<T, Wide>) sum.add_product(x, y);
-  else if constexpr (same<Result, boolean>) sum |= x & y;
-  else if constexpr (is_integer<T>) sum += x * y;
-  else if constexpr (is_complex<T>) {
-    sum.real = fma(-x.imag, y.imag, fma(x.real, y.real, sum.real));
-    sum.imag = fma(x.imag, y.real, fma(x.real, y.imag, sum.imag));
-  } else sum = fma(x, y, sum);
-}
-
-// sums += x @ y, for two Runs.
-template <int DEPTH, class X, class Y, int ROWS, int COLS>
-INLINE void multiply_runs(Sum (&sums)[ROWS][COLS], const X& x, const Y& y) {
-  UNROLL
-  for (int k = 0; k < DEPTH; ++k) {
-    UNROLL
-    for (int i = 0; i < ROWS; ++i) {
-      UNROLL
-      for (int j = 0; j < COLS; ++j)
-        multiply_add(sums[i][j], to_factor(x.at(i, k)), to_factor(y.at(j, k)));
-    }
-  }
 }

@@ -62,7 +62,7 @@ INLINE void add_across_lanes(Sum (&sums)[PATCH_M][PATCH_N], const Axis& k) {
     UNROLL
     for (int i = 0; i < SUMS; ++i) {
       Sum& sum = sums[i / PATCH_N][i % PATCH_N];
-      sum = add(sum, exchange(sum, mask));
+      sum = Arithmetic::add(sum, exchange(sum, mask));
     }
   }
   const int apart = larger(first, 32);
@@ -80,7 +80,7 @@ INLINE void add_across_lanes(Sum (&sums)[PATCH_M][PATCH_N], const Axis& k) {
       UNROLL
       for (int i = done; i < done + AT_ONCE; ++i) {
         Sum& sum = sums[i / PATCH_N][i % PATCH_N];
-        sum = add(sum, offered[i - done][threadIdx.x + other]);
+        sum = Arithmetic::add(sum, offered[i - done][threadIdx.x + other]);
       }
     }
   }

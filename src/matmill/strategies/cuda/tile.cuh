@@ -111,7 +111,8 @@ INLINE void multiply_tile(Lines<A> a, Lines<B> b, int64 depth, Output out, int64
       read_runs<THREAD_N, THREADS_N>(y, &b_slices[turn].at[k][my_col]);
       UNROLL
       for (int i = 0; i < THREAD_M * THREAD_N; ++i)
-        multiply_add(sums[i / THREAD_N][i % THREAD_N], x[i / THREAD_N], y[i % THREAD_N]);
+        Arithmetic::multiply_add(sums[i / THREAD_N][i % THREAD_N], x[i / THREAD_N],
+                                 y[i % THREAD_N]);
     }
     if (LONG_SUMS && (done % larger(CHAIN, 1) == 0 || done >= depth)) {
       UNROLL

@@ -240,7 +240,8 @@ INLINE void multiply_patch(const Call& call, const A* a, const B* b, Out* out, i
       Vector<Out, OUT_RUN> old = {}, values = {};
       if constexpr (HAS_BETA) old = load<OUT_RUN>(to);
       UNROLL
-      for (int e = 0; e < OUT_RUN; ++e) values.set(e, finish(call, sums[i][j + e], old[e]));
+      for (int e = 0; e < OUT_RUN; ++e)
+        values.set(e, Arithmetic::finish(call, sums[i][j + e], old[e]));
       store(to, values);
     }
   }

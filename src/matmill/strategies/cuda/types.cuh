@@ -43,6 +43,10 @@ struct Choose<false, T, U> {
 template <bool FIRST, class T, class U>
 using Either = typename Choose<FIRST, T, U>::Type;
 
+template <int BYTES>
+using Signed =
+    Either<BYTES == 1, int8, Either<BYTES == 2, int16, Either<BYTES == 4, int32, int64>>>;
+
 template <class T>
 constexpr INLINE T smaller(T x, T y) {
   return x < y ? x : y;
@@ -77,6 +81,16 @@ INLINE To convert(From x) {
   else if constexpr (is_integer<To> && !is_integer<From>)
     return x < 0 ? To(int64(x)) : To(uint64(x));
   else return To(x);
+}
+
+template <class T>
+constexpr int parts_of = is_complex<T> ? 2 : 1;
+
+// Part 0 is the real part, and part 1 the imaginary one.
+template <class T>
+INLINE auto part_of(T x, int part) {
+  if constexpr (is_complex<T>) return part ? x.imag : x.real;
+  else return x;
 }
 
 template <class Real>

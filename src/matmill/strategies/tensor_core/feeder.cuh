@@ -141,7 +141,7 @@ struct Feeder {
 
   // Cuts what was fetched, or leaves it WHOLE.
   template <bool WHOLE>
-  INLINE void stash(Slice<LINES, ALONG_K>& slice, int depth, Words::Survey& survey) const {
+  INLINE void stash(Slice<LINES, ALONG_K>& slice, int depth, Words::OutlierCheck& survey) const {
     UNROLL
     for (int i = 0; i < EACH; ++i) {
       Vector<T, WIDTH> runs[RUNS];

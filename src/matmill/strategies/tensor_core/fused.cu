@@ -63,7 +63,8 @@ struct Warp {
       for_each_pair(fresh, [&](int row, int col, Sum* pair) {
         UNROLL
         for (int i = 0; i < 2; ++i)
-          multiply_add(pair[i], stage.a.whole<Sum>(row, k), stage.b.whole<Sum>(col + i, k));
+          Arithmetic::multiply_add(pair[i], stage.a.whole<Sum>(row, k),
+                                   stage.b.whole<Sum>(col + i, k));
       });
     UNROLL
     for (int i = 0; i < DOWN * ACROSS * 4; ++i) {
@@ -123,10 +124,10 @@ INLINE void multiply_tiles(const Call& call, const Problem& p) {
     for (int step = work.first; step < work.last; ++step, turn ^= 1) {
       Stage& stage = (&dynamic_shared<Stage>())[turn];
       const int depth = depth_of(step);
-      typename Words::Survey survey;
+      typename Words::OutlierCheck survey;
       a.stash<false>(stage.a, depth, survey), b.stash<false>(stage.b, depth, survey);
       bool has_outliers = false;
-      if constexpr (Words::SURVEYED) has_outliers = __syncthreads_or(survey.outlier());
+      if constexpr (Words::SURVEYED) has_outliers = __syncthreads_or(survey.has_outlier());
       else __syncthreads();
       if constexpr (Words::OUTLIERS_STAY_WHOLE) {
         if (has_outliers) {

@@ -1,79 +1,74 @@
-// Exact integers on int8 tensor cores.
+// The scheme for exact integers, as limbs (formats.cuh) on int8 tensor cores.
 //
-// An integer is its bytes, or limbs: x = Σ x[i]·256^i, with only the top limb signed. So a product
-// of matrices is Σ (A[i] @ B[j])·256^(i+j), over the pairs whose weight i + j reaches the result.
-// Packing surveys the values, and limbs that none of them needs are never multiplied.
-//
-// Going from the highest weight down, and shifting left by 8 between weights, one wrapping 32-bit
-// accumulator gives a result of up to 32 bits, or the top half of a 64-bit one. The four low
-// weights of a 64-bit result must not wrap, and are spilled to 64-bit totals before they could.
-// With a modulus no weight may wrap, and the totals are residues, built up by Horner's rule.
+// Packing surveys the values, and limbs that none of them needs are never multiplied. Between one
+// weight and the next, the 32-bit accumulators are either shifted left by 8, or flushed to 64-bit
+// totals in the scratch.
 #include "planes.cuh"
 
-struct Limbs {
+// Where the result wraps, shifting alone gives a result of up to 32 bits, or the top half of a
+// 64-bit one. The four low weights of a 64-bit result must not wrap.
+struct WrappingWeights {
   static constexpr bool WIDE = sizeof(Result) == 8;
-  // 255² · 128 · 256 < 2^31.
+  static constexpr int LIMIT = sizeof(Result) - 1;
+
+  INLINE WrappingWeights(const Call&) {}
+  static INLINE bool is_exact(int weight) { return WIDE && weight < 4; }
+  static INLINE bool is_flushed(int weight) { return WIDE && weight <= 4; }
+  INLINE void after_flush(bool) {}
+  INLINE uint64 join(uint64 total, int32 sum, int weight) const {
+    return total + (uint64(int64(sum)) << 8 * weight);
+  }
+};
+
+// With a modulus no weight may wrap, and the totals are residues, built up by Horner's rule.
+struct ModularWeights {
+  static constexpr bool WIDE = true;
+  static constexpr int LIMIT = 14;
+  Modulus modulus;
+  int owed = 1;  // What the totals are still to be multiplied by.
+
+  INLINE ModularWeights(const Call& call) : modulus(ModularArithmetic::modulus(call)) {}
+  static INLINE bool is_exact(int) { return true; }
+  static INLINE bool is_flushed(int) { return true; }
+  INLINE void after_flush(bool ends_weight) { owed = ends_weight ? 256 : 1; }
+  INLINE uint64 join(uint64 total, int32 sum, int) const { return modulus.fold(total, owed, sum); }
+};
+
+struct LimbScheme {
+  using Weights = Either<MODULAR, ModularWeights, WrappingWeights>;
+  // The steps that an accumulator holds exactly: 255² · 128 · 256 < 2^31.
   static constexpr int EXACT_STEPS = 256;
 
-  // What an element is cut from: itself if it is narrower than the result, or else its cast.
-  using Signed =
-      Either<WIDE, int64,
-             Either<sizeof(Result) == 4, int32, Either<sizeof(Result) == 2, int16, int8>>>;
   template <class T>
-  using Value = Either<same<T, boolean> || same<Result, boolean>, uint8,
-                       Either<is_integer<T> && (MODULAR || sizeof(T) < sizeof(Result)), T, Signed>>;
-  template <class T>
-  static constexpr int PLANES = sizeof(Value<T>);
+  static constexpr int PLANES = Limbs<T>::PLANES;
 
   template <class T>
-  static INLINE Value<T> value(T element) {
-    return convert<Value<T>>(convert<Result>(element));
+  static INLINE uint8 cut(T element, int plane, SignedPart) {
+    return Limbs<T>::cut(element, plane);
   }
 
-  template <class T>
-  static INLINE uint8 piece(T element, int plane, int, int) {
-    return value(element) >> 8 * plane;
-  }
-
-  // The bits that differ from the sign, and the sign on top. A union of these bounds a set.
   template <class T>
   static INLINE uint64 survey(T element) {
-    const auto x = value(element);
-    if (same<Value<T>, uint64> && int64(x) < 0) return ~0ull;  // It needs every limb.
-    return uint64(Value<T>(x < 0 ? ~x : x)) | uint64(x < 0) << 63;
+    return Limbs<T>::survey(element);
   }
 
   template <class T>
   static INLINE int planes_needed(uint64 survey) {
-    if constexpr (PLANES<T> == 1) return 1;
-    const int bits = 64 - __clzll(survey << 1 | 1) - 1 + (survey >> 63);
-    return larger(1, ceil_div(bits, 8));
-  }
-
-  struct Width {
-    int limbs;
-    bool top_is_signed;
-  };
-
-  // At full width the type decides the sign, so a survey may stop at the first wide value.
-  template <class T>
-  static INLINE Width width(uint64 survey) {
-    const int limbs = planes_needed<T>(survey);
-    return {limbs, limbs == PLANES<T> ? is_signed<Value<T>> : bool(survey >> 63)};
+    return Limbs<T>::planes_needed(survey);
   }
 
   static constexpr bool usable = true, finishes = true;
-  Width a, b;
+  Limbs<A>::Width a;
+  Limbs<B>::Width b;
   uint64* totals;  // This thread's, `stride` apart.
   int stride;
   bool spilled = false;
-  Modulus modulus;
-  int owed = 1;  // What the totals are still to be multiplied by, under a modulus.
+  Weights weights;
 
-  INLINE Limbs(const Call& call, const Problem&, const Packing& packing, int sums, int threads)
-      : stride(threads), modulus(call.modulus()) {
+  INLINE LimbScheme(const Call& call, const Problem&, const Packing& packing, int sums, int threads)
+      : stride(threads), weights(call) {
     const Surveys surveys(call, packing);
-    a = width<A>(surveys.a), b = width<B>(surveys.b);
+    a = Limbs<A>::width(surveys.a), b = Limbs<B>::width(surveys.b);
     totals = reinterpret_cast<uint64*>(call.scratch + packing.spill);
     totals += blockIdx.x * sums * threads + threadIdx.x;
   }
@@ -83,12 +78,12 @@ struct Limbs {
   INLINE void multiply(Loop& loop, const Work& work) {
     const int first = work.first, last = work.last;
     spilled = false;
-    const int top = smaller<int>(a.limbs + b.limbs - 2, MODULAR ? 14 : sizeof(Result) - 1);
+    const LimbPairs pairs{a.limbs, b.limbs};
     NO_UNROLL
-    for (int weight = top; weight >= 0; --weight) {
-      const bool exact = MODULAR || (WIDE && weight < 4);
-      int i = larger(0, weight - b.limbs + 1), step = first;
-      const int last_i = smaller(a.limbs - 1, weight);
+    for (int weight = pairs.top_weight(Weights::LIMIT); weight >= 0; --weight) {
+      const bool exact = Weights::is_exact(weight);
+      int i = pairs.first(weight), step = first;
+      const int last_i = pairs.last(weight);
       NO_UNROLL
       while (i <= last_i) {
         // As many of this weight's steps as the accumulator holds.
@@ -100,28 +95,23 @@ struct Limbs {
           if ((step = end) == last) step = first, ++i;
         }
         if (weight == 0 && i > last_i) return;
-        if (MODULAR || (WIDE && weight <= 4)) spill(loop, weight);
+        if (Weights::is_flushed(weight)) spill(loop, weight);
         else shift(loop);
-        owed = i > last_i ? 256 : 1;
+        weights.after_flush(i > last_i);
       }
     }
   }
 
   template <class Loop>
   INLINE Sum sum(const Loop& loop, int i) const {
-    if constexpr (!WIDE) return convert<Sum>(loop.sums[i]);
-    else return convert<Sum>(joined(spilled ? totals[i * stride] : 0, loop.sums[i], 0));
+    if constexpr (!Weights::WIDE) return convert<Sum>(loop.sums[i]);
+    else return convert<Sum>(weights.join(spilled ? totals[i * stride] : 0, loop.sums[i], 0));
   }
 
  private:
-  INLINE uint64 joined(uint64 total, int32 sum, int weight) const {
-    return MODULAR ? modulus.fold(total, owed, sum) : total + (uint64(int64(sum)) << 8 * weight);
-  }
-
   template <class Loop>
   INLINE void run(Loop& loop, int i, int j, int first, int last) const {
-    const bool a_signed = a.top_is_signed && (PLANES<A> == 1 || i == a.limbs - 1);
-    const bool b_signed = b.top_is_signed && (PLANES<B> == 1 || j == b.limbs - 1);
+    const bool a_signed = a.is_signed_plane(i), b_signed = b.is_signed_plane(j);
     if (a_signed && b_signed) loop.template run<int8, int8>(i, j, first, last);
     else if (a_signed) loop.template run<int8, uint8>(i, j, first, last);
     else if (b_signed) loop.template run<uint8, int8>(i, j, first, last);
@@ -146,7 +136,7 @@ struct Limbs {
       UNROLL
       for (int i = 0; i < IN_FLIGHT; ++i) {
         uint32& sum = loop.sums[first + i];
-        totals[(first + i) * stride] = joined(old[i], sum, weight);
+        totals[(first + i) * stride] = weights.join(old[i], sum, weight);
         sum = 0;
       }
     }

@@ -9,8 +9,8 @@ enum { WHOLE, FIRST_PLANE, REST };
 // Cuts as the scheme does when it has no survey to go by.
 struct UsualCutter {
   template <class T>
-  INLINE Packed piece(T element, int plane, int part, int row) const {
-    return Scheme::piece(element, plane, part, row);
+  INLINE Packed cut(T element, int plane, SignedPart part) const {
+    return Scheme::cut(element, plane, part);
   }
 };
 
@@ -73,9 +73,10 @@ INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES
       for (int i = 0; i < LINES * COPIES; ++i) {
         Vector<Packed, PACKED> pieces = {};
         UNROLL
-        for (int j = 0; j < PACKED; ++j)
-          pieces.set(j, cutter.piece(patch.at(i / COPIES, j / PARTS), plane, j % PARTS,
-                                     COPIES > 1 ? 1 + i % COPIES : 0));
+        for (int j = 0; j < PACKED; ++j) {
+          const auto part = COPIES > 1 ? part_of_b(j % PARTS, i % COPIES) : SignedPart{j % PARTS};
+          pieces.set(j, cutter.cut(patch.at(i / COPIES, j / PARTS), plane, part));
+        }
         if (i / COPIES < valid)
           store(reinterpret_cast<Packed*>(to + plane * plane_stride + i * pitch), pieces);
       }
@@ -110,9 +111,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (pass.which == REST) {
     const Surveys seen(call, packing);
     if constexpr (MODULI > 0) {
-      if (Residues::are_cheaper(seen)) {
-        pack_operand(a, p, call.scratch, Residues::Cutter{packing, 0}, Residues::EACH_ROUND, false);
-        pack_operand(b, p, call.scratch, Residues::Cutter{packing, 1}, Residues::EACH_ROUND, false);
+      if (ResidueScheme::are_cheaper(seen)) {
+        pack_operand(a, p, call.scratch, ResidueScheme::Cutter{packing, 0},
+                     ResidueScheme::EACH_ROUND, false);
+        pack_operand(b, p, call.scratch, ResidueScheme::Cutter{packing, 1},
+                     ResidueScheme::EACH_ROUND, false);
         return;
       }
       if (packing.round > 0) return;

@@ -3,6 +3,7 @@
 // A scheme (scheme.cuh) says how an element is cut into planes and which pairs are multiplied.
 // An element becomes PARTS packed values in each plane: two where a complex one is taken apart.
 #include "../cuda/epilogue.cuh"
+#include "formats.cuh"
 #include "work.cuh"
 
 // Every main loop advances along K by this many bytes a step: one swizzled row of shared memory.

@@ -8,7 +8,7 @@
 // Where the survey shows that limbs are the cheaper way, the first round takes it.
 #include "limbs.cuh"
 
-struct Residues : Limbs {
+struct ResidueScheme : LimbScheme {
   static constexpr int EACH_ROUND = larger(MODULI / 2, 1);
 
   static INLINE bool are_cheaper(const Surveys& seen) {
@@ -23,7 +23,7 @@ struct Residues : Limbs {
     int side;
 
     template <class T>
-    INLINE Packed piece(T element, int plane, int, int) const {
+    INLINE Packed cut(T element, int plane, SignedPart) const {
       const SmallModulus& p = packing.moduli[packing.round * EACH_ROUND + plane];
       const uint64 bytes = convert<uint64>(element) ^ 1ull << 63, weights = p.weights[side];
       const uint32 low =
@@ -37,8 +37,9 @@ struct Residues : Limbs {
   uint32* stashes;  // This thread's residues, four to a word: each block's, then each tile's.
   bool by_residues, usable, finishes;
 
-  INLINE Residues(const Call& call, const Problem& p, const Packing& packing, int sums, int threads)
-      : Limbs(call, p, packing, sums, threads), packing(packing) {
+  INLINE ResidueScheme(const Call& call, const Problem& p, const Packing& packing, int sums,
+                       int threads)
+      : LimbScheme(call, p, packing, sums, threads), packing(packing) {
     stashes = reinterpret_cast<uint32*>(call.scratch + packing.stashes) + threadIdx.x;
     by_residues = are_cheaper(Surveys(call, packing));
     usable = by_residues || packing.round == 0;
@@ -47,7 +48,7 @@ struct Residues : Limbs {
 
   template <class Loop>
   INLINE void multiply(Loop& loop, const Work& work) {
-    if (!by_residues) return Limbs::multiply(loop, work);
+    if (!by_residues) return LimbScheme::multiply(loop, work);
     constexpr int WORDS = Loop::SUMS / 4;
     // The first round's must last until the next launch; the second's are used at once.
     uint32* const of_round[2] = {

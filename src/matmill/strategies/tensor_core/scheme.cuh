@@ -1,5 +1,11 @@
-// How this product's type is cut into planes and put together again.
+// Chooses the scheme, which applies a number format (formats.cuh) to packed planes.
+//
+// pack.cu asks a scheme to `cut` and `survey` elements. In wgmma.cu and mma.cu, its `multiply` runs
+// the main loop over each pair of planes, and `sum` then reads a result from the accumulators.
+// A launch does nothing unless the scheme is `usable`, and stores only if it `finishes`.
 #include "floats.cuh"
 #include "residues.cuh"
 
-using Scheme = Either<!same<Packed, uint8>, Floats, Either<MODULI != 0, Residues, Limbs>>;
+using FloatFormat = Either<TF32, Tf32, Either<PIECES == 3, Bfloat16x3, WholeFloat<Packed>>>;
+using Scheme = Either<!same<Packed, uint8>, FloatScheme<FloatFormat>,
+                      Either<MODULI != 0, ResidueScheme, LimbScheme>>;
