@@ -5,15 +5,16 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-// A launch may begin while the kernel before it still runs: call this before touching memory.
-INLINE void await_earlier_kernels() {
+// With programmatic dependent launch, a kernel may begin while the one before it still runs. This
+// waits for that one to end, so call it before touching global memory.
+INLINE void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel take its place on the card now, and wait there.
-INLINE void admit_next_kernel() {
+// Lets the next kernel in the stream start now. It runs as far as its griddepcontrol_wait.
+INLINE void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -39,7 +40,8 @@ INLINE T& dynamic_shared() {
 
 INLINE uint32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// In one instruction, where the compiler would hold or rebuild a 64-bit product for each count.
+// Adds bytes · count to an address in one instruction. The compiler would hold or rebuild a 64-bit
+// product for each count.
 template <class T>
 INLINE T* offset_by(T* global, int bytes, int count) {
   uint64 address = __cvta_generic_to_global(global);
@@ -47,8 +49,8 @@ INLINE T* offset_by(T* global, int bytes, int count) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
-// One or two bytes; zero, unless `wanted`. A branch would keep the compiler from sharing the
-// arithmetic of several such addresses.
+// A predicated load of one or two bytes, which gives zero unless `wanted`. A branch would keep the
+// compiler from sharing the arithmetic of several such addresses.
 template <class T>
 INLINE uint32 load_narrow_if(const T* global, bool wanted) {
   uint32 bits = 0;
@@ -92,13 +94,12 @@ INLINE uint16 bfloat_from(float value) {
 }
 
 // Starts a copy of BYTES (4, 8 or 16) to shared memory. Those past `valid` arrive as zeros.
-// With NEIGHBOURS, the 128 bytes round a whole copy of 4 or 8 come to the L2 cache, for other
-// blocks.
-template <int BYTES, bool NEIGHBOURS = false>
-INLINE void copy_async(void* shared, const void* global, int valid = BYTES) {
+// PREFETCH_L2 brings the 128 bytes round a whole copy of 4 or 8 to the L2 cache, for other blocks.
+template <int BYTES, bool PREFETCH_L2 = false>
+INLINE void cp_async(void* shared, const void* global, int valid = BYTES) {
 #if __CUDA_ARCH__ >= 800
   const uint32 to = shared_address(shared);
-  if constexpr (NEIGHBOURS && BYTES < 16) {
+  if constexpr (PREFETCH_L2 && BYTES < 16) {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(to), "l"(global),
                  "n"(BYTES)
                  : "memory");
@@ -112,7 +113,7 @@ INLINE void copy_async(void* shared, const void* global, int valid = BYTES) {
       const int left = valid - 4 * i;
       uint32* word = static_cast<uint32*>(shared) + i;
       if (left <= 0) *word = 0;
-      else copy_async<4>(word, static_cast<const uint32*>(global) + i, left < 4 ? left : 4);
+      else cp_async<4>(word, static_cast<const uint32*>(global) + i, left < 4 ? left : 4);
     }
   } else if constexpr (BYTES == 8) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(global) : "memory");
@@ -130,7 +131,7 @@ INLINE void copy_async(void* shared, const void* global, int valid = BYTES) {
 #endif
 }
 
-INLINE void commit_copies() {
+INLINE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -138,14 +139,14 @@ INLINE void commit_copies() {
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
 template <int PENDING>
-INLINE void await_copies() {
+INLINE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }
 
 // Lane 8i + r names row r of matrix i (8 rows of 16 bytes). Lane l receives word l of each.
-INLINE void load_matrices(uint32 (&words)[4], const void* row) {
+INLINE void ldmatrix_x4(uint32 (&words)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
@@ -154,7 +155,7 @@ INLINE void load_matrices(uint32 (&words)[4], const void* row) {
 
 // sum + the dot product of two words' bytes, wrapping.
 template <bool X_SIGNED, bool Y_SIGNED>
-INLINE uint32 dot_bytes(uint32 x, uint32 y, uint32 sum) {
+INLINE uint32 dp4a(uint32 x, uint32 y, uint32 sum) {
 #define DOT(types) asm("dp4a." types " %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y))
   if constexpr (X_SIGNED && Y_SIGNED) DOT("s32.s32");
   else if constexpr (X_SIGNED) DOT("s32.u32");
@@ -164,13 +165,13 @@ INLINE uint32 dot_bytes(uint32 x, uint32 y, uint32 sum) {
   return sum;
 }
 
-// A warp's 16×8 sums += (16×32 bytes) @ (32×8 bytes), wrapping.
+// A warp's 16×8 accumulators += (16×32 bytes) @ (32×8 bytes), wrapping.
 template <bool A_SIGNED, bool B_SIGNED>
-INLINE void mma_bytes(uint32* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+INLINE void mma_int8(uint32* acc, const uint32 (&a)[4], uint32 b0, uint32 b1) {
 #define MMA(types)                                                           \
   asm("mma.sync.aligned.m16n8k32.row.col.s32." types                         \
       ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])           \
+      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (A_SIGNED && B_SIGNED) MMA("s8.s8");
   else if constexpr (A_SIGNED) MMA("s8.u8");
@@ -179,37 +180,37 @@ INLINE void mma_bytes(uint32* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) 
 #undef MMA
 }
 
-// A warp's 16×8 sums += (16×16 halves) @ (16×8 halves). It truncates as it adds.
+// A warp's 16×8 accumulators += (16×16 halves) @ (16×8 halves). It truncates as it adds.
 template <bool BFLOAT>
-INLINE void mma_halves(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+INLINE void mma_half(float (&acc)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
 #define MMA(types)                                                           \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (BFLOAT) MMA("bf16.bf16");
   else MMA("f16.f16");
 #undef MMA
 }
 
-// A warp's 16×8 sums += (16×8 doubles) @ (8×8 doubles).
-INLINE void mma_doubles(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+// A warp's 16×8 accumulators += (16×8 doubles) @ (8×8 doubles).
+INLINE void mma_double(double (&acc)[4], const double (&a)[4], const double (&b)[2]) {
 #if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
-      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "+d"(acc[0]), "+d"(acc[1]), "+d"(acc[2]), "+d"(acc[3])
       : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
 #else
   UNROLL
   for (int i = 0; i < 4; ++i)
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1])
+        : "+d"(acc[i % 2 * 2]), "+d"(acc[i % 2 * 2 + 1])
         : "d"(a[i]), "d"(b[i / 2]));
 #endif
 }
 
 // Both rounded to bfloat16, in one word.
-INLINE uint32 bfloat_pair(float low, float high) {
+INLINE uint32 bfloat16x2_from(float low, float high) {
   uint32 word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;

@@ -51,7 +51,7 @@ inline uint32 __byte_perm(uint32 low, uint32 high, uint32 picks) {
   return word;
 }
 template <bool X_SIGNED, bool Y_SIGNED>
-uint32 dot_bytes(uint32 x, uint32 y, uint32 sum) {
+uint32 dp4a(uint32 x, uint32 y, uint32 sum) {
   for (int bit = 0; bit < 32; bit += 8)
     sum += (X_SIGNED ? int8(x >> bit) : uint8(x >> bit)) *
            (Y_SIGNED ? int8(y >> bit) : uint8(y >> bit));
@@ -82,8 +82,8 @@ bool launch_child(dim3 blocks, dim3 threads, uint32 shared, Parameters... parame
   return true;
 }
 
-inline void await_earlier_kernels() {}
-inline void admit_next_kernel() {}
+inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
 
 inline void expect_aligned(const void* pointer, int bytes) {
   if (reinterpret_cast<uint64>(pointer) % bytes) emulator::fail("an access was misaligned");
@@ -135,8 +135,8 @@ struct PendingCopies {
 };
 static PendingCopies pending_copies[emulator::MOST_THREADS];
 
-template <int BYTES, bool NEIGHBOURS = false>
-void copy_async(void* shared, const void* global, int valid = BYTES) {
+template <int BYTES, bool PREFETCH_L2 = false>
+void cp_async(void* shared, const void* global, int valid = BYTES) {
   expect_aligned(shared, BYTES), expect_aligned(global, BYTES);
   PendingCopies& mine = pending_copies[emulator::running];
   if (mine.count == 512) emulator::fail("a thread has over 512 copies in flight");
@@ -144,10 +144,10 @@ void copy_async(void* shared, const void* global, int valid = BYTES) {
   mine.copies[mine.count++] = {shared, global, BYTES, valid, mine.group};
 }
 
-inline void commit_copies() { ++pending_copies[emulator::running].group; }
+inline void cp_async_commit() { ++pending_copies[emulator::running].group; }
 
 template <int PENDING>
-void await_copies() {
+void cp_async_wait() {
   PendingCopies& mine = pending_copies[emulator::running];
   int kept = 0;
   for (int i = 0; i < mine.count; ++i) {
@@ -158,7 +158,7 @@ void await_copies() {
   mine.count = kept;
 }
 
-inline void load_matrices(uint32 (&words)[4], const void* row) {
+inline void ldmatrix_x4(uint32 (&words)[4], const void* row) {
   struct Row {
     uint32 words[4];
   };
@@ -186,33 +186,33 @@ void for_each_pair(const Word (&a)[4], Word b0, Word b1, Each each) {
 }
 
 template <bool A_SIGNED, bool B_SIGNED>
-void mma_bytes(uint32* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+void mma_int8(uint32* acc, const uint32 (&a)[4], uint32 b0, uint32 b1) {
   for_each_pair(a, b0, b1, [&](int i, uint32 x, uint32 y) {
-    sums[i] = dot_bytes<A_SIGNED, B_SIGNED>(x, y, sums[i]);
+    acc[i] = dp4a<A_SIGNED, B_SIGNED>(x, y, acc[i]);
   });
 }
 
 // It truncates, as tensor cores do, though only once.
 template <bool BFLOAT>
-void mma_halves(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+void mma_half(float (&acc)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
   const auto value = [](uint16 bits) -> double {
     return BFLOAT ? __uint_as_float(uint32(bits) << 16) : float_from_half(bits);
   };
-  double totals[4] = {sums[0], sums[1], sums[2], sums[3]};
+  double totals[4] = {acc[0], acc[1], acc[2], acc[3]};
   for_each_pair(a, b[0], b[1], [&](int i, uint32 x, uint32 y) {
     totals[i] += value(x) * value(y) + value(x >> 16) * value(y >> 16);
   });
   for (int i = 0; i < 4; ++i) {
-    sums[i] = totals[i];
-    if (__builtin_isfinite(sums[i]) && __builtin_fabs(sums[i]) > __builtin_fabs(totals[i]))
-      sums[i] = __builtin_nextafterf(sums[i], 0);
+    acc[i] = totals[i];
+    if (__builtin_isfinite(acc[i]) && __builtin_fabs(acc[i]) > __builtin_fabs(totals[i]))
+      acc[i] = __builtin_nextafterf(acc[i], 0);
   }
 }
 
-inline void mma_doubles(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
-  for_each_pair(a, b[0], b[1], [&](int i, double x, double y) { sums[i] = fma(x, y, sums[i]); });
+inline void mma_double(double (&acc)[4], const double (&a)[4], const double (&b)[2]) {
+  for_each_pair(a, b[0], b[1], [&](int i, double x, double y) { acc[i] = fma(x, y, acc[i]); });
 }
 
-inline uint32 bfloat_pair(float low, float high) {
+inline uint32 bfloat16x2_from(float low, float high) {
   return bfloat_from(low) | uint32(bfloat_from(high)) << 16;
 }

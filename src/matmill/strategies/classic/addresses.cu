@@ -16,7 +16,7 @@ struct Addresses {
 
 extern "C" __global__ void addresses(const Call call, const Part part,
                                      const __grid_constant__ Addresses given) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < part.count) call.scratch[part.first + i] = given.at[i];
 }

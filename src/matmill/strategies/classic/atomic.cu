@@ -9,7 +9,7 @@ enum Step : int64 { CLEAR, ADD, STORE };
 
 // Floats have 64-bit totals: a GPU's atomic add of float32 flushes subnormals to zero.
 INLINE void add_atomically(uint32* total, uint32 term) {
-  if constexpr (same<Result, boolean>) atomicOr(total, term);
+  if constexpr (is_same<Result, boolean>) atomicOr(total, term);
   else atomicAdd(total, term);
 }
 INLINE void add_atomically(uint64* total, uint64 term) { atomicAdd(total, term); }
@@ -20,7 +20,7 @@ INLINE void add_atomically(complex128* total, complex128 term) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     atomic(const Call call, const Problem p, const Step step) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   Total* totals = reinterpret_cast<Total*>(call.scratch);
   const int64 terms = step == ADD ? p.k : 1;
   for (int64 i = thread_in_grid(); i < p.count * p.m * p.n * terms; i += threads_in_grid()) {

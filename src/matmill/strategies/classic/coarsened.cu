@@ -35,7 +35,7 @@ INLINE void multiply_square(const Product& product, int64 depth, int64 top, int6
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     coarsened(const Call call, const Problem p, const Extent patches, const Width width) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   const int tw = width.tw;
   for (int64 y = thread_y(); y < patches.y; y += threads_y()) {
     for (int64 x = thread_x(); x < patches.x; x += threads_x()) {

@@ -35,7 +35,7 @@ INLINE void gather(const Call& call, const Large& large, Read read) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     composite(const Call call, const Problem p, const Large a, const Large b, const Step step) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   if (step == GATHER) {
     gather(call, a, [&](int64 i, int64 row, int64 k) { return Product(call, p, i).a(row, k); });
     gather(call, b, [&](int64 i, int64 k, int64 col) { return Product(call, p, i).b(k, col); });

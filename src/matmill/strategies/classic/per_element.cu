@@ -6,7 +6,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     per_element(const Call call, const Problem p, const Extent elements) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   for (int64 y = thread_y(); y < elements.y; y += threads_y()) {
     for (int64 x = thread_x(); x < elements.x; x += threads_x()) {
       // Neighbouring threads take neighbouring columns, so that they read B and write together.

@@ -6,7 +6,7 @@
 #include "schemes.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) per_matrix(const Call call, const Problem p) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   for (int64 matrix = thread_in_grid(); matrix < p.count; matrix += threads_in_grid()) {
     const Product product(call, p, matrix);
     Matrix<M, K> a;

@@ -3,7 +3,7 @@
 #include "product.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) reduction(const Call call, const Problem p) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   Sum* partial = &dynamic_shared<Sum>();
   const int me = thread_in_block(), threads = threads_in_block();
   const int64 elements = p.count * p.m * p.n;

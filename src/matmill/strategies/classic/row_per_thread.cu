@@ -6,7 +6,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     row_per_thread(const Call call, const Problem p) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   for (int64 index = thread_in_grid(); index < p.count * p.m; index += threads_in_grid()) {
     const int64 row = index % p.m, matrix = index / p.m;
     const Product product(call, p, matrix);

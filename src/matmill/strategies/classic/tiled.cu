@@ -4,7 +4,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     tiled(const Call call, const Problem p, const Extent tiles) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   const int tile = blockDim.x;
   for (int64 y = blockIdx.y; y < tiles.y; y += gridDim.y) {
     for (int64 x = blockIdx.x; x < tiles.x; x += gridDim.x) {

@@ -13,7 +13,8 @@ struct PlainArithmetic {
 
   // The integer that tensor cores cut it from: itself, or its cast if the result is no wider.
   template <class T>
-  using Integer = Either<is_integer<T> && sizeof(T) < sizeof(Result), T, Signed<sizeof(Result)>>;
+  using Integer =
+      conditional_t<is_integer<T> && sizeof(T) < sizeof(Result), T, Signed<sizeof(Result)>>;
 
   template <class T>
   static INLINE T add(T x, T y) {
@@ -35,7 +36,8 @@ struct PlainArithmetic {
     if constexpr (!HAS_ALPHA && !HAS_BETA) return convert<Out>(convert<Result>(sum));
     else {
       // A half that is scaled into its own type is rounded once, at the end.
-      Scale value = same<Result, Out> ? convert<Scale>(sum) : convert<Scale>(convert<Result>(sum));
+      Scale value =
+          is_same<Result, Out> ? convert<Scale>(sum) : convert<Scale>(convert<Result>(sum));
       if constexpr (HAS_ALPHA) value = scalar(call.alpha) * value;
       if constexpr (!is_complex<Result>) value = real_part(value);  // Not Inf · 0 in a complex out.
       if constexpr (HAS_BETA) value = value + scalar(call.beta) * convert<Scale>(old);
@@ -76,13 +78,13 @@ struct BooleanArithmetic : PlainArithmetic {
 // Elements keep their true values, sums are exact, and the modulus is taken at the end.
 struct ModularArithmetic : PlainArithmetic {
   template <class T>
-  using Factor = Either<(sizeof(T) < 4), int32, T>;
+  using Factor = conditional_t<(sizeof(T) < 4), int32, T>;
   template <class T>
-  using Integer = Either<is_integer<T>, T, int64>;
+  using Integer = conditional_t<is_integer<T>, T, int64>;
 
   // An integer alpha and beta leave their second words free to carry the modulus.
   static INLINE Modulus modulus(const Call& call) {
-    return {int64(call.alpha[1]), same_bytes<double>(call.beta[1])};
+    return {int64(call.alpha[1]), bit_cast<double>(call.beta[1])};
   }
 
   template <class X, class Y>
@@ -95,7 +97,7 @@ struct ModularArithmetic : PlainArithmetic {
   static INLINE Out finish(const Call& call, T sum, Out old) {
     const Modulus m = modulus(call);
     int64 value;
-    if constexpr (same<T, Wide>) value = m.reduce(sum);
+    if constexpr (is_same<T, Wide>) value = m.reduce(sum);
     else value = sum;
     if constexpr (HAS_ALPHA) value = m.multiply(value, call.alpha[0]);
     if constexpr (HAS_BETA) value = m.fold(value, 1, m.multiply(m.reduce(old), call.beta[0]));
@@ -103,8 +105,9 @@ struct ModularArithmetic : PlainArithmetic {
   }
 };
 
-using Arithmetic = Either<MODULAR, ModularArithmetic,
-                          Either<same<Result, boolean>, BooleanArithmetic, PlainArithmetic>>;
+using Arithmetic =
+    conditional_t<MODULAR, ModularArithmetic,
+                  conditional_t<is_same<Result, boolean>, BooleanArithmetic, PlainArithmetic>>;
 
 template <class T>
 using Factor = Arithmetic::Factor<T>;
@@ -114,16 +117,16 @@ INLINE Factor<T> to_factor(T element) {
   return convert<Factor<T>>(convert<Result>(element));
 }
 
-// sums += x @ y, for two register tiles.
+// acc += x @ y.
 template <int DEPTH, class X, class Y, int ROWS, int COLS>
-INLINE void multiply_runs(Sum (&sums)[ROWS][COLS], const X& x, const Y& y) {
+INLINE void multiply_register_tiles(Sum (&acc)[ROWS][COLS], const X& x, const Y& y) {
   UNROLL
   for (int k = 0; k < DEPTH; ++k) {
     UNROLL
     for (int i = 0; i < ROWS; ++i) {
       UNROLL
       for (int j = 0; j < COLS; ++j)
-        Arithmetic::multiply_add(sums[i][j], to_factor(x.at(i, k)), to_factor(y.at(j, k)));
+        Arithmetic::multiply_add(acc[i][j], to_factor(x.at(i, k)), to_factor(y.at(j, k)));
     }
   }
 }

@@ -25,7 +25,7 @@ template <int SLOTS>
 INLINE void report_largest(const Call& call, int slot, uint64 value) {
   __shared__ uint64 warps[SLOTS][32];
   UNROLL
-  for (int mask = 16; mask; mask /= 2) value = larger(value, exchange(value, mask));
+  for (int mask = 16; mask; mask /= 2) value = larger(value, shuffle_xor(value, mask));
   if (threadIdx.x % 32 == 0) warps[slot][threadIdx.x / 32] = value;
   __syncthreads();
   if (threadIdx.x != 0) return;

@@ -3,7 +3,7 @@
 
 extern "C" __global__ void copy(const __grid_constant__ Call call,
                                 const __grid_constant__ Axes axes) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   for (int64 index = first_index(); index < axes.count; index += all_threads()) {
     const auto* from =
         reinterpret_cast<const Source*>(call.first + axes.offset(axes.source, index));

@@ -1,11 +1,11 @@
-// From sums to memory, for every kernel: round, scale, cast and store.
+// The epilogue of every kernel: it finishes the accumulators and stores them.
 //
-// Where K is SPLIT, the sums go unrounded to the start of the scratch, for combine.cu.
+// With split-K (SPLIT), partial sums go unrounded to the start of the scratch, for combine.cu.
 #include "arithmetic.cuh"
 
 // One matrix of the result, or one split's share of it.
 struct Output {
-  using Element = Either<SPLIT, Sum, Out>;
+  using Element = conditional_t<SPLIT, Sum, Out>;
   const Call& call;
   Element* first;
   int64 m, n, row_stride, col_stride;
@@ -20,39 +20,40 @@ struct Output {
     }
   }
 
-  // N neighbours in a row, from a column that N divides. Those outside the matrix are dropped.
+  // Stores N neighbours in a row, from a column that N divides. Any outside the matrix are dropped.
   template <int N>
-  INLINE void store(int64 row, int64 col, const Sum* sums) const {
-    if (row < m) store_run<N>(first + row * row_stride + col * step(), span(col, n, N), sums);
+  INLINE void store(int64 row, int64 col, const Sum* acc) const {
+    if (row < m)
+      store_run<N>(first + row * row_stride + col * col_step(), valid_count(col, n, N), acc);
   }
 
-  // The same, in several rows that are `apart`.
+  // The same, in several rows that are `row_step` apart.
   template <int ROWS, int N>
-  INLINE void store_rows(int64 row, int apart, int64 col, const Sum (&sums)[ROWS][N]) const {
-    const int rows = span(row, m, ROWS * apart), valid = span(col, n, N);
-    Element* to = first + row * row_stride + col * step();
+  INLINE void store_rows(int64 row, int row_step, int64 col, const Sum (&acc)[ROWS][N]) const {
+    const int rows = valid_count(row, m, ROWS * row_step), valid = valid_count(col, n, N);
+    Element* to = first + row * row_stride + col * col_step();
     UNROLL
-    for (int i = 0; i < ROWS; ++i, to += apart * row_stride)
-      store_run<N>(to, i * apart < rows ? valid : 0, sums[i]);
+    for (int i = 0; i < ROWS; ++i, to += row_step * row_stride)
+      store_run<N>(to, i * row_step < rows ? valid : 0, acc[i]);
   }
 
-  INLINE int64 step() const { return OUT_WIDTH > 1 ? 1 : col_stride; }
+  INLINE int64 col_step() const { return OUT_WIDTH > 1 ? 1 : col_stride; }
 
   template <int N>
-  INLINE void store_run(Element* to, int valid, const Sum* sums) const {
+  INLINE void store_run(Element* to, int valid, const Sum* acc) const {
     constexpr int WIDTH = smaller(N, OUT_WIDTH);
     UNROLL
-    for (int i = 0; i < N; i += WIDTH, to += WIDTH * step()) {
+    for (int i = 0; i < N; i += WIDTH, to += WIDTH * col_step()) {
       Vector<Element, WIDTH> old = {}, values = {};
-      if constexpr (HAS_BETA && !SPLIT) old = load_some<WIDTH>(to, valid - i);
+      if constexpr (HAS_BETA && !SPLIT) old = load_partial<WIDTH>(to, valid - i);
       UNROLL
-      for (int j = 0; j < WIDTH; ++j) values.set(j, stored(sums[i + j], old[j]));
-      store_some(to, values, valid - i);
+      for (int j = 0; j < WIDTH; ++j) values.set(j, finish(acc[i + j], old[j]));
+      store_partial(to, values, valid - i);
     }
   }
 
   template <class T, class Old = Element>
-  INLINE Old stored(T sum, Old old = {}) const {
+  INLINE Old finish(T sum, Old old = {}) const {
     if constexpr (SPLIT) return sum;
     else return Arithmetic::finish(call, sum, old);
   }

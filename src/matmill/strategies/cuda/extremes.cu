@@ -4,8 +4,8 @@
 
 extern "C" __global__ void extremes(const __grid_constant__ Call call,
                                     const __grid_constant__ Axes axes) {
-  await_earlier_kernels();
-  admit_next_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   constexpr int IN_FLIGHT = 8;
   Source least = 0, most = 0;
   for (int64 first = first_index(); first < axes.count; first += IN_FLIGHT * all_threads()) {

@@ -18,7 +18,7 @@ struct Table {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     grouped(const __grid_constant__ Call call, const __grid_constant__ Table table) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   int low = 0;
   for (int high = CAPACITY; high - low > 1;) {
     const int middle = (low + high) / 2;

@@ -2,12 +2,12 @@
 #include "axes.cuh"
 
 struct Rule {
-  int64 least, most, modulus;
-};  // With no modulus, there are no residues.
+  int64 least, most, modulus;  // With no modulus, there are no residues.
+};
 
 extern "C" __global__ void misfit(const __grid_constant__ Call call,
                                   const __grid_constant__ Axes axes, const Rule rule) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   uint64 from_end = 0;
   for (int64 index = first_index(); index < axes.count && !from_end; index += all_threads()) {
     const Source value = reinterpret_cast<const Source*>(call.first)[index];

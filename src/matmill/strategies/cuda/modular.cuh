@@ -11,8 +11,8 @@ struct alignas(16) Wide {
   template <class X, class Y>
   INLINE void add_product(X x, Y y) {
     constexpr bool NARROW = sizeof(X) + sizeof(Y) <= 8, SIGNED = is_signed<X> || is_signed<Y>;
-    using Product =
-        Either<NARROW, Either<SIGNED, int64, uint64>, Either<SIGNED, __int128, uint128>>;
+    using Product = conditional_t<NARROW, conditional_t<SIGNED, int64, uint64>,
+                                  conditional_t<SIGNED, __int128, uint128>>;
     const Product product = Product(x) * y;
     low += product;
     high += int(low < uint128(product)) - int(SIGNED && product < Product(0));
@@ -24,9 +24,10 @@ INLINE Wide operator+(Wide x, Wide y) {
   return {low, x.high + y.high + (low < x.low)};
 }
 
-INLINE Wide exchange(Wide x, int mask) {
-  const uint64 low = exchange(uint64(x.low), mask), middle = exchange(uint64(x.low >> 64), mask);
-  return {uint128(middle) << 64 | low, exchange(x.high, mask)};
+INLINE Wide shuffle_xor(Wide x, int mask) {
+  const uint64 low = shuffle_xor(uint64(x.low), mask),
+               middle = shuffle_xor(uint64(x.low >> 64), mask);
+  return {uint128(middle) << 64 | low, shuffle_xor(x.high, mask)};
 }
 
 // Residues are kept near zero, within about m/2 either way, until the end.

@@ -5,17 +5,17 @@
 #include "epilogue.cuh"
 
 struct Bands {
-  int64 rows, laps;    // In a band, and the bands that one block takes.
-  int64 across, down;  // Blocks, for each matrix.
+  int64 rows, per_block;     // The rows in a band, and the bands that one block takes.
+  int64 blocks_n, blocks_m;  // Blocks, for each matrix.
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     outer(const __grid_constant__ Call call, const __grid_constant__ Problem p,
           const __grid_constant__ Bands bands) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   uint32 matrix = blockIdx.x;
-  const uint32 place = (take(matrix, uint32(bands.across)) * THREADS + threadIdx.x) * WIDTH;
-  const int top = take(matrix, uint32(bands.down)) * uint32(bands.laps * bands.rows);
+  const uint32 place = (take(matrix, uint32(bands.blocks_n)) * THREADS + threadIdx.x) * WIDTH;
+  const int top = take(matrix, uint32(bands.blocks_m)) * uint32(bands.per_block * bands.rows);
   const uint32 n = p.n, length = bands.rows * n;
   if (place >= length) return;
 
@@ -23,24 +23,24 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Output out = Output::of(call, p, matrix, 0);
   const uint32 skew = length < 32 ? 0 : reinterpret_cast<uint64>(out.first) % 32 / sizeof(Out);
   uint32 line = place - skew + (place < skew ? length : 0);
-  const int col = take(line, n), first = top + line, apart = bands.rows;
-  const int left = smaller<int64>(p.m, top + bands.laps * bands.rows) - first;
+  const int col = take(line, n), first = top + line, row_step = bands.rows;
+  const int left = smaller<int64>(p.m, top + bands.per_block * bands.rows) - first;
 
-  Patch<B, WIDTH, K, false, 1> y;
+  RegisterTile<B, WIDTH, K, false, 1> y;
   y.read_if(left > 0, cols_of_b(call, p, matrix).from(col, 0));
   Lines<A> rows = rows_of_a(call, p, matrix).from(first, 0);
-  auto* to = out.first + first * out.row_stride + col * out.step();
+  auto* to = out.first + first * out.row_stride + col * out.col_step();
   NO_UNROLL
-  for (int done = 0; done < left; done += IN_FLIGHT * apart) {
-    Patch<A, 1, K, true, 1> x[IN_FLIGHT];
+  for (int done = 0; done < left; done += IN_FLIGHT * row_step) {
+    RegisterTile<A, 1, K, true, 1> x[IN_FLIGHT];
     UNROLL
-    for (int i = 0; i < IN_FLIGHT; ++i, rows = rows.from(apart, 0))
-      x[i].read_if(done + i * apart < left, rows);
+    for (int i = 0; i < IN_FLIGHT; ++i, rows = rows.from(row_step, 0))
+      x[i].read_if(done + i * row_step < left, rows);
     UNROLL
-    for (int i = 0; i < IN_FLIGHT; ++i, to += apart * out.row_stride) {
-      Sum sums[1][WIDTH] = {};
-      multiply_runs<K>(sums, x[i], y);
-      if (done + i * apart < left) out.store_run<WIDTH>(to, WIDTH, sums[0]);
+    for (int i = 0; i < IN_FLIGHT; ++i, to += row_step * out.row_stride) {
+      Sum acc[1][WIDTH] = {};
+      multiply_register_tiles<K>(acc, x[i], y);
+      if (done + i * row_step < left) out.store_run<WIDTH>(to, WIDTH, acc[0]);
     }
   }
 }

@@ -1,5 +1,5 @@
 // The first two parameters of every kernel: the addresses, and the sizes and strides.
-#include "patch.cuh"
+#include "register_tile.cuh"
 #include "constants"
 
 // What changes from call to call.
@@ -11,7 +11,7 @@ struct Call {
   uint64 alpha[2], beta[2];
 };
 
-// In elements.
+// Strides are in elements.
 struct Strides {
   int64 row, col, batch[BATCH_RANK];
   int64 end;  // From the first element to one past the last in memory.
@@ -19,7 +19,7 @@ struct Strides {
 
 struct Problem {
   int64 m, n, k, count;
-  int64 splits, split_k;  // K is summed in `splits` parts of this length, by different blocks.
+  int64 splits, split_k;  // Split-K: different blocks sum `splits` parts of this length.
   int64 batch[BATCH_RANK];
   Strides a, b, out;
 

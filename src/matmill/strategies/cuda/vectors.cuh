@@ -2,7 +2,7 @@
 #include "types.cuh"
 
 template <class To, class From>
-INLINE To same_bytes(const From& from) {
+INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof to);
@@ -10,25 +10,24 @@ INLINE To same_bytes(const From& from) {
 }
 
 template <int BYTES>
-using Unsigned = Either<BYTES == 1, uint8, Either<BYTES == 2, uint16, uint32>>;
+using Unsigned = conditional_t<BYTES == 1, uint8, conditional_t<BYTES == 2, uint16, uint32>>;
 
 // Narrow elements are held in whole words, or the compiler would give each its own register.
 template <class T, int N>
 struct alignas(smaller<int>(N * sizeof(T), 16)) Vector {
-  using Word = Either<(sizeof(T) < 4), Unsigned<N * sizeof(T)>, T>;
+  using Word = conditional_t<(sizeof(T) < 4), Unsigned<N * sizeof(T)>, T>;
   static constexpr int PER_WORD = sizeof(Word) / sizeof(T), BITS = 8 * sizeof(T);
   Word words[N / PER_WORD];
 
   INLINE T operator[](int i) const {
     if constexpr (sizeof(T) >= 4) return words[i];
-    else return same_bytes<T>(Unsigned<sizeof(T)>(words[i / PER_WORD] >> i % PER_WORD * BITS));
+    else return bit_cast<T>(Unsigned<sizeof(T)>(words[i / PER_WORD] >> i % PER_WORD * BITS));
   }
 
-  // Once for each element of a vector that began as zeros.
+  // Call this at most once for each element, on a vector that began as zeros.
   INLINE void set(int i, T value) {
     if constexpr (sizeof(T) >= 4) words[i] = value;
-    else
-      words[i / PER_WORD] |= uint32(same_bytes<Unsigned<sizeof(T)>>(value)) << i % PER_WORD * BITS;
+    else words[i / PER_WORD] |= uint32(bit_cast<Unsigned<sizeof(T)>>(value)) << i % PER_WORD * BITS;
   }
 };
 
@@ -50,11 +49,11 @@ INLINE bool overhangs(const T* element, const T* end) {
   return (reinterpret_cast<uint64>(element) | 3) >= reinterpret_cast<uint64>(end);
 }
 
-// Narrow elements from any address, as the aligned words that hold them, shifted into place.
-// Zeros unless `inside`: a branch round the whole would wait for each load before the next.
-// Words that hold none of the first `valid` are not read. None may overhang the array's end.
+// Loads narrow elements from any address, by shifting the aligned words that hold them into place.
+// It gives zeros unless `inside`, because a branch round the call would make each load wait for the
+// last. Words that hold none of the first `valid` are not read. None may overhang the array's end.
 template <int N, class T>
-INLINE Vector<T, N> load_loose(const T* from, bool inside, int valid = N) {
+INLINE Vector<T, N> load_unaligned(const T* from, bool inside, int valid = N) {
   constexpr int WORDS = N * sizeof(T) / 4;
   const int skipped = reinterpret_cast<uint64>(from) % 4;
   const auto* first =
@@ -71,25 +70,25 @@ INLINE Vector<T, N> load_loose(const T* from, bool inside, int valid = N) {
 }
 
 // Only the first `valid` elements exist; the rest read as zero.
-template <int N, bool LOOSE = false, class T>
-INLINE Vector<T, N> load_some(const T* from, int valid) {
-  if (!LOOSE && valid >= N) return load<N>(from);
+template <int N, bool UNALIGNED = false, class T>
+INLINE Vector<T, N> load_partial(const T* from, int valid) {
+  if (!UNALIGNED && valid >= N) return load<N>(from);
   Vector<T, N> values = {};
   UNROLL
-  for (int i = 0; i < N - !LOOSE; ++i)
+  for (int i = 0; i < N - !UNALIGNED; ++i)
     if (i < valid) values.set(i, from[i]);
   return values;
 }
 
 template <int N, class T>
-INLINE void store_some(T* to, const Vector<T, N>& values, int valid) {
+INLINE void store_partial(T* to, const Vector<T, N>& values, int valid) {
   if (valid >= N) return store(to, values);
   UNROLL
   for (int i = 0; i < N - 1; ++i)
     if (i < valid) to[i] = values[i];
 }
 
-// The same byte of each of four words. Bytes 0 and 1 share two of their three steps, as do 2 and 3.
+// Gathers the same byte of four words. Bytes 0 and 1 share two of three permutes, as do 2 and 3.
 INLINE uint32 gather_bytes(const uint32 (&words)[4], int byte) {
   const int pair = byte & 2 ? 0x7362 : 0x5140;
   return __byte_perm(__byte_perm(words[0], words[1], pair), __byte_perm(words[2], words[3], pair),
@@ -97,7 +96,7 @@ INLINE uint32 gather_bytes(const uint32 (&words)[4], int byte) {
 }
 
 // How many of `most` positions from `first` lie before `end`.
-INLINE int span(int64 first, int64 end, int most) {
+INLINE int valid_count(int64 first, int64 end, int most) {
   return larger<int64>(0, smaller<int64>(end - first, most));
 }
 

@@ -47,7 +47,7 @@ struct FloatScheme {
   }
 
   template <class Loop>
-  INLINE void multiply(Loop& loop, const Work& work) const {
+  INLINE void multiply(Loop& loop, const WorkTile& work) const {
     const int first = work.first, last = work.last;
     if constexpr (Format::SMALL_PAIRS > 0) {
       NO_UNROLL
@@ -62,9 +62,9 @@ struct FloatScheme {
 
   template <class Loop>
   INLINE Sum sum(const Loop& loop, int i) const {
-    if constexpr (PARTS == 1) return convert<Sum>(__uint_as_float(loop.sums[i]));
+    if constexpr (PARTS == 1) return convert<Sum>(__uint_as_float(loop.acc[i]));
     else
       return convert<Sum>(
-          complex64{__uint_as_float(loop.sums[i]), __uint_as_float(loop.sums[i + 1])});
+          complex64{__uint_as_float(loop.acc[i]), __uint_as_float(loop.acc[i + 1])});
   }
 };

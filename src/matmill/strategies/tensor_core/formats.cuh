@@ -9,7 +9,7 @@
 // of matrices is Σ (A[i] @ B[j])·256^(i+j), and i + j is called the weight of a pair.
 template <class T>
 struct Limbs {
-  using Value = Either<same<T, boolean>, uint8, Arithmetic::Integer<T>>;
+  using Value = conditional_t<is_same<T, boolean>, uint8, Arithmetic::Integer<T>>;
   static constexpr int PLANES = sizeof(Value);
 
   static INLINE uint8 cut(T element, int plane) { return value(element) >> 8 * plane; }
@@ -18,7 +18,7 @@ struct Limbs {
   static INLINE uint32 cut_word(const T (&elements)[4], int plane) {
     const auto holder = [&](int i) -> uint32 {
       if constexpr (sizeof(T) == 8) return elements[i] >> plane / 4 * 32;
-      else return same_bytes<Unsigned<sizeof(T)>>(elements[i]);
+      else return bit_cast<Unsigned<sizeof(T)>>(elements[i]);
     };
     return gather_bytes({holder(0), holder(1), holder(2), holder(3)}, plane % 4);
   }
@@ -36,7 +36,7 @@ struct Limbs {
   // The bits that differ from the sign, and the sign on top. The OR of these bounds a set.
   static INLINE uint64 survey(T element) {
     const auto x = value(element);
-    if (same<Value, uint64> && int64(x) < 0) return ~0ull;  // It needs every limb.
+    if (is_same<Value, uint64> && int64(x) < 0) return ~0ull;  // It needs every limb.
     return uint64(Value(x < 0 ? ~x : x)) | uint64(x < 0) << 63;
   }
 
@@ -54,7 +54,7 @@ struct Limbs {
 
   // A quicker survey, for a main loop. An outlier is a value that one signed limb cannot hold.
   struct OutlierCheck {
-    Either<sizeof(T) == 8, uint64, uint32> bits = 0;
+    conditional_t<sizeof(T) == 8, uint64, uint32> bits = 0;
     template <class U>
     INLINE void see(U element) {
       bits |= convert<decltype(bits)>(element) + 128;
@@ -77,18 +77,18 @@ struct LimbPairs {
   constexpr INLINE int last(int weight) const { return smaller(a_limbs - 1, weight); }
 };
 
+// A float format multiplies its SMALL_PAIRS first, and then the leading pair, of both planes 0.
 struct PlanePair {
   int a, b;
 };
 
 // A half or a double is its own only plane.
-//
-// Every float format multiplies its SMALL_PAIRS first, and then the leading pair, of planes 0.
 template <class T>
 struct WholeFloat {
   using Piece = T;
   static constexpr int PLANES = 1, SMALL_PAIRS = 0;
   static constexpr bool HAS_OUTLIERS = false;
+  struct OutlierCheck {};
 
   template <class Real>
   static INLINE Piece cut(Real x, int) {
@@ -123,15 +123,15 @@ struct Bfloat16x3 {
   static INLINE uint32 cut_word(float low, float high, int plane) {
     UNROLL
     for (int i = 0; i < plane; ++i) {
-      const uint32 taken = bfloat_pair(low, high);
+      const uint32 taken = bfloat16x2_from(low, high);
       low -= __uint_as_float(taken << 16), high -= __uint_as_float(taken & 0xffff0000);
     }
-    return bfloat_pair(low, high);
+    return bfloat16x2_from(low, high);
   }
 
   // low·high, middle·high, middle·middle, high·middle, high·low. Each keeps one plane of the pair
   // before it, which is still in the cache.
-  static constexpr INLINE PlanePair small_pair(int i) { return {2 - (i + 1) / 2, i / 2}; }
+  static constexpr INLINE PlanePair small_pair(int i) { return {2 - ((i + 1) >> 1), i >> 1}; }
 
   // The range of the exponents of a set of nonzero numbers.
   struct Exponents {

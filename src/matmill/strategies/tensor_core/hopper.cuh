@@ -1,20 +1,20 @@
-// Hopper's own instructions: the copy engine (TMA), its barriers, clusters, and wgmma.
+// Hopper's own instructions: the tensor memory accelerator (TMA), mbarriers, clusters and wgmma.
 #include "../cuda/types.cuh"
 
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
 
-// A barrier in shared memory that counts arrivals and bytes. Its phase flips each time it opens.
-struct Barrier {
+// It lies in shared memory and counts arrivals and bytes. Its phase flips when all have come.
+struct Mbarrier {
   uint64 state;
 
-  INLINE void start(int arrivals) {
+  INLINE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                  "r"(arrivals));
   }
 
-  INLINE void arrive_expecting(int bytes) {
+  INLINE void arrive_expect_tx(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
@@ -25,16 +25,16 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // At this barrier's twin in another block of the cluster.
-  INLINE void arrive_in(int block) {
+  // Arrives at the mbarrier that has this address in another block of the cluster.
+  INLINE void arrive_remote(int block) {
     asm volatile(
-        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
         "r"(block)
         : "memory");
   }
 
-  INLINE void await(int phase) {
+  INLINE void wait(int phase) {
     asm volatile(
         "{ .reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1;"
         "  @!open bra again; }" ::"r"(shared_address(this)),
@@ -43,40 +43,39 @@ struct Barrier {
   }
 };
 
-// Makes new barriers visible to the copy engine and to the cluster's other blocks.
+// Makes new mbarriers visible to TMA and to the cluster's other blocks.
 template <int CLUSTER>
-INLINE void publish_barriers() {
+INLINE void fence_mbarrier_init_and_sync() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   if constexpr (CLUSTER == 1) __syncthreads();
   else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-INLINE void prefetch(const TensorMap& map) {
+INLINE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Copies a box to the same place in each of SHARERS blocks, and counts its bytes at their barriers.
-template <int SHARERS>
-INLINE void load_box(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
+// Copies a box to the same place in MULTICAST blocks, and counts its bytes at their mbarriers.
+template <int MULTICAST>
+INLINE void tma_load(void* to, Mbarrier& full, const TensorMap& map, int x, int y, int z, int w) {
 #define LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define OPERANDS \
-  "r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w)
-  if constexpr (SHARERS == 1)
+  "r"(shared_address(to)), "l"(&map), "r"(shared_address(&full)), "r"(x), "r"(y), "r"(z), "r"(w)
+  if constexpr (MULTICAST == 1)
     asm volatile(LOAD " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::OPERANDS : "memory");
   else
     asm volatile(LOAD ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::OPERANDS,
-                 "h"(uint16((1 << SHARERS) - 1))
+                 "h"(uint16((1 << MULTICAST) - 1))
                  : "memory");
 #undef LOAD
 #undef OPERANDS
 }
 
-// Each thread that wrote a box calls this before the barrier that precedes store_box.
-INLINE void show_writes_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Makes this thread's writes to shared memory visible to TMA. Call it before the barrier that
+// precedes tma_store.
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void store_box(const void* from, const TensorMap& map, int x, int y, int z) {
+INLINE void tma_store(const void* from, const TensorMap& map, int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
       "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -86,37 +85,38 @@ INLINE void store_box(const void* from, const TensorMap& map, int x, int y, int 
 
 // Waits until all but PENDING of this thread's stores have read their shared memory.
 template <int PENDING>
-INLINE void await_boxes_read() {
+INLINE void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 template <int COUNT>
-INLINE void shrink_registers() {
+INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 template <int COUNT>
-INLINE void grow_registers() {
+INLINE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Rows of 128 swizzled bytes, in groups of 8. Where they run across K, 64 rows make a chunk.
-INLINE uint64 describe_tile(const void* tile) {
+// Describes a tile in shared memory: rows of 128 swizzled bytes, in groups of 8. Where they run
+// across K (MN-major), 64 rows make a chunk.
+INLINE uint64 wgmma_descriptor(const void* tile) {
   constexpr uint64 CHUNK_BYTES = 8192, GROUP_BYTES = 1024, SWIZZLE_128 = 1;
   return (shared_address(tile) & 0x3ffff) / 16 | CHUNK_BYTES / 16 << 16 | GROUP_BYTES / 16 << 32 |
          SWIZZLE_128 << 62;
 }
 
-// Stops the compiler moving a use of the sums across the point where this stands.
+// Stops the compiler moving a use of the accumulators across this point.
 template <int N>
-INLINE void pin(uint32 (&sums)[N]) {
+INLINE void fence_registers(uint32 (&acc)[N]) {
   UNROLL
-  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(acc[i])::"memory");
 }
 
-INLINE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
-INLINE void await_wgmma() {
+INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -133,32 +133,33 @@ INLINE void await_wgmma() {
   "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
   "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
   "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
-#define WGMMA_OF(cols, count, kind, rest)                                                      \
+#define ACC_4(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
+#define ACC_16(i) ACC_4(i), ACC_4(i + 4), ACC_4(i + 8), ACC_4(i + 12)
+#define ACC_32(i) ACC_16(i), ACC_16(i + 16)
+#define ACC_64(i) ACC_32(i), ACC_32(i + 32)
+#define ACC_128(i) ACC_64(i), ACC_64(i + 64)
+#define WGMMA_OF(cols, count, kind, rest)                                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols kind " {" NAMES_##count "}, " rest ";" \
-               : SUMS_##count(0)                                                               \
-               : "l"(a), "l"(b), "n"(int(ADD)), "n"(int(A_ACROSS)), "n"(int(B_ACROSS)))
-#define WGMMA(kind, rest)                                                                   \
-  if constexpr (N == 32) { WGMMA_OF(64, 32, kind, rest("%32, %33, %34", "%35, %36")); }      \
+               : ACC_##count(0)                                                                 \
+               : "l"(a), "l"(b), "n"(int(ACCUMULATE)), "n"(int(A_ACROSS)), "n"(int(B_ACROSS)))
+#define WGMMA(kind, rest)                                                                     \
+  if constexpr (N == 32) { WGMMA_OF(64, 32, kind, rest("%32, %33, %34", "%35, %36")); }       \
   else if constexpr (N == 64) { WGMMA_OF(128, 64, kind, rest("%64, %65, %66", "%67, %68")); } \
   else { WGMMA_OF(256, 128, kind, rest("%128, %129, %130", "%131, %132")); }
 #define INTEGERS(operands, transposes) operands
 #define SINGLES(operands, transposes) operands ", 1, 1"
 #define HALVES(operands, transposes) operands ", 1, 1, " transposes
 
-// A warpgroup's 64 × 2N sums (+)= 32 bytes of K from each tile. A tile's rows may run ACROSS K.
-template <class X, class Y, bool ADD, bool A_ACROSS, bool B_ACROSS, int N>
-INLINE void wgmma_step(uint32 (&sums)[N], uint64 a, uint64 b) {
-  if constexpr (same<X, float16>) { WGMMA("k16.f32.f16.f16", HALVES) }
-  else if constexpr (same<X, bfloat16>) { WGMMA("k16.f32.bf16.bf16", HALVES) }
-  else if constexpr (same<X, float32>) { WGMMA("k8.f32.tf32.tf32", SINGLES) }
-  else if constexpr (same<X, int8> && same<Y, int8>) { WGMMA("k32.s32.s8.s8", INTEGERS) }
-  else if constexpr (same<X, int8>) { WGMMA("k32.s32.s8.u8", INTEGERS) }
-  else if constexpr (same<Y, int8>) { WGMMA("k32.s32.u8.s8", INTEGERS) }
+// A warpgroup's 64 × 2N accumulators (+)= the product of 32 bytes of K from each tile. A tile is
+// K-major unless its rows run ACROSS K.
+template <class X, class Y, bool ACCUMULATE, bool A_ACROSS, bool B_ACROSS, int N>
+INLINE void wgmma_async(uint32 (&acc)[N], uint64 a, uint64 b) {
+  if constexpr (is_same<X, float16>) { WGMMA("k16.f32.f16.f16", HALVES) }
+  else if constexpr (is_same<X, bfloat16>) { WGMMA("k16.f32.bf16.bf16", HALVES) }
+  else if constexpr (is_same<X, float32>) { WGMMA("k8.f32.tf32.tf32", SINGLES) }
+  else if constexpr (is_same<X, int8> && is_same<Y, int8>) { WGMMA("k32.s32.s8.s8", INTEGERS) }
+  else if constexpr (is_same<X, int8>) { WGMMA("k32.s32.s8.u8", INTEGERS) }
+  else if constexpr (is_same<Y, int8>) { WGMMA("k32.s32.u8.s8", INTEGERS) }
   else { WGMMA("k32.s32.u8.u8", INTEGERS) }
 }
 // clang-format on

@@ -5,15 +5,14 @@
 // totals in the scratch.
 #include "planes.cuh"
 
-// Where the result wraps, shifting alone gives a result of up to 32 bits, or the top half of a
-// 64-bit one. The four low weights of a 64-bit result must not wrap.
+// How the weights are joined where the result wraps. Shifting alone gives a result of up to 32
+// bits, or the top half of a 64-bit one. The four low weights of a 64-bit result must not wrap.
 struct WrappingWeights {
-  static constexpr bool WIDE = sizeof(Result) == 8;
-  static constexpr int LIMIT = sizeof(Result) - 1;
+  static constexpr int HIGHEST = sizeof(Result) - 1;         // That reaches the result.
+  static constexpr int EXACT = sizeof(Result) == 8 ? 4 : 0;  // How many low ones must not wrap.
 
   INLINE WrappingWeights(const Call&) {}
-  static INLINE bool is_exact(int weight) { return WIDE && weight < 4; }
-  static INLINE bool is_flushed(int weight) { return WIDE && weight <= 4; }
+  INLINE void before_batch() {}
   INLINE void after_flush(bool) {}
   INLINE uint64 join(uint64 total, int32 sum, int weight) const {
     return total + (uint64(int64(sum)) << 8 * weight);
@@ -22,20 +21,20 @@ struct WrappingWeights {
 
 // With a modulus no weight may wrap, and the totals are residues, built up by Horner's rule.
 struct ModularWeights {
-  static constexpr bool WIDE = true;
-  static constexpr int LIMIT = 14;
+  static constexpr int HIGHEST = 14, EXACT = HIGHEST + 1;
   Modulus modulus;
   int owed = 1;  // What the totals are still to be multiplied by.
 
   INLINE ModularWeights(const Call& call) : modulus(ModularArithmetic::modulus(call)) {}
-  static INLINE bool is_exact(int) { return true; }
-  static INLINE bool is_flushed(int) { return true; }
+  INLINE void before_batch() { __syncwarp(); }  // Else batches overlap, and registers spill.
   INLINE void after_flush(bool ends_weight) { owed = ends_weight ? 256 : 1; }
   INLINE uint64 join(uint64 total, int32 sum, int) const { return modulus.fold(total, owed, sum); }
 };
 
 struct LimbScheme {
-  using Weights = Either<MODULAR, ModularWeights, WrappingWeights>;
+  using Weights = conditional_t<MODULAR, ModularWeights, WrappingWeights>;
+  static constexpr bool HAS_TOTALS = Weights::EXACT > 0,
+                        ALL_EXACT = Weights::EXACT > Weights::HIGHEST;
   // The steps that an accumulator holds exactly: 255² · 128 · 256 < 2^31.
   static constexpr int EXACT_STEPS = 256;
 
@@ -62,26 +61,27 @@ struct LimbScheme {
   Limbs<B>::Width b;
   uint64* totals;  // This thread's, `stride` apart.
   int stride;
-  bool spilled = false;
+  bool flushed = false;
   Weights weights;
 
-  INLINE LimbScheme(const Call& call, const Problem&, const Packing& packing, int sums, int threads)
+  INLINE LimbScheme(const Call& call, const Problem&, const Packing& packing, int accumulators,
+                    int threads)
       : stride(threads), weights(call) {
     const Surveys surveys(call, packing);
     a = Limbs<A>::width(surveys.a), b = Limbs<B>::width(surveys.b);
-    totals = reinterpret_cast<uint64*>(call.scratch + packing.spill);
-    totals += blockIdx.x * sums * threads + threadIdx.x;
+    totals = reinterpret_cast<uint64*>(call.scratch + packing.totals);
+    totals += blockIdx.x * accumulators * threads + threadIdx.x;
   }
 
-  // One tile, into loop.sums, which begin at zero.
+  // Multiplies one tile into the loop's accumulators, which begin at zero.
   template <class Loop>
-  INLINE void multiply(Loop& loop, const Work& work) {
+  INLINE void multiply(Loop& loop, const WorkTile& work) {
     const int first = work.first, last = work.last;
-    spilled = false;
+    flushed = false;
     const LimbPairs pairs{a.limbs, b.limbs};
     NO_UNROLL
-    for (int weight = pairs.top_weight(Weights::LIMIT); weight >= 0; --weight) {
-      const bool exact = Weights::is_exact(weight);
+    for (int weight = pairs.top_weight(Weights::HIGHEST); weight >= 0; --weight) {
+      const bool exact = ALL_EXACT || (HAS_TOTALS && weight < Weights::EXACT);
       int i = pairs.first(weight), step = first;
       const int last_i = pairs.last(weight);
       NO_UNROLL
@@ -95,7 +95,7 @@ struct LimbScheme {
           if ((step = end) == last) step = first, ++i;
         }
         if (weight == 0 && i > last_i) return;
-        if (Weights::is_flushed(weight)) spill(loop, weight);
+        if (ALL_EXACT || (HAS_TOTALS && weight <= Weights::EXACT)) flush(loop, weight);
         else shift(loop);
         weights.after_flush(i > last_i);
       }
@@ -104,8 +104,8 @@ struct LimbScheme {
 
   template <class Loop>
   INLINE Sum sum(const Loop& loop, int i) const {
-    if constexpr (!Weights::WIDE) return convert<Sum>(loop.sums[i]);
-    else return convert<Sum>(weights.join(spilled ? totals[i * stride] : 0, loop.sums[i], 0));
+    if constexpr (!HAS_TOTALS) return convert<Sum>(loop.acc[i]);
+    else return convert<Sum>(weights.join(flushed ? totals[i * stride] : 0, loop.acc[i], 0));
   }
 
  private:
@@ -121,25 +121,25 @@ struct LimbScheme {
   template <class Loop>
   INLINE void shift(Loop& loop) const {
     UNROLL
-    for (int i = 0; i < Loop::SUMS; ++i) loop.sums[i] <<= 8;
+    for (int i = 0; i < Loop::ACCUMULATORS; ++i) loop.acc[i] <<= 8;
   }
 
   template <class Loop>
-  INLINE void spill(Loop& loop, int weight) {
+  INLINE void flush(Loop& loop, int weight) {
     constexpr int IN_FLIGHT = 16;
     UNROLL
-    for (int first = 0; first < Loop::SUMS; first += IN_FLIGHT) {
-      if constexpr (MODULAR) __syncwarp();  // Else the compiler overlaps batches, and spills.
+    for (int first = 0; first < Loop::ACCUMULATORS; first += IN_FLIGHT) {
+      weights.before_batch();
       uint64 old[IN_FLIGHT];
       UNROLL
-      for (int i = 0; i < IN_FLIGHT; ++i) old[i] = spilled ? totals[(first + i) * stride] : 0;
+      for (int i = 0; i < IN_FLIGHT; ++i) old[i] = flushed ? totals[(first + i) * stride] : 0;
       UNROLL
       for (int i = 0; i < IN_FLIGHT; ++i) {
-        uint32& sum = loop.sums[first + i];
+        uint32& sum = loop.acc[first + i];
         totals[(first + i) * stride] = weights.join(old[i], sum, weight);
         sum = 0;
       }
     }
-    spilled = true;
+    flushed = true;
   }
 };

@@ -1,13 +1,14 @@
 // Cuts both operands into planes, whatever their strides, and surveys their values on the way.
 //
-// A thread reads a patch of a few lines and writes a word or more of each line of each plane, so
-// transposing needs no shared memory. Large operands are packed in two passes, because most
-// integers are small: the first writes one plane, and the second runs only if more are needed.
+// A thread reads a register tile of a few lines and writes a word or more of each line of each
+// plane, so transposing needs no shared memory. Large operands are packed in two passes, because
+// most integers are small: the first writes one plane, and the second runs only if more are needed.
 #include "scheme.cuh"
 
 enum { WHOLE, FIRST_PLANE, REST };
+
 // Cuts as the scheme does when it has no survey to go by.
-struct UsualCutter {
+struct SchemeCutter {
   template <class T>
   INLINE Packed cut(T element, int plane, SignedPart part) const {
     return Scheme::cut(element, plane, part);
@@ -18,22 +19,23 @@ struct Pass {
   int64 which;
 };
 
-// How a thread takes one operand: in patches of LINES by DEPTH, writing COPIES lines for each read.
+// How a thread takes one operand: in register tiles of LINES by DEPTH, writing COPIES lines for
+// each read.
 template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, int COPIES>
 struct Operand {
   Lines<T> source;
   const Strides& strides;
   int64 lines;
   const Planes& planes;
-  int rank;  // The grid's threads take patches in turn, in this order.
+  int rank;  // The grid's threads take tiles in turn, in this order.
 };
 
-// Writes the first `wanted` planes, and returns the survey. A `hopeful` pass stops writing at the
-// first value that needs a second plane, and stops altogether at one that needs them all.
+// Writes the first `wanted` planes, and returns the survey. A `speculative` pass stops writing at
+// the first value that needs a second plane, and stops altogether at one that needs them all.
 template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, int COPIES, class Cutter>
 INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES>& operand,
                            const Problem& p, uint8* scratch, Cutter cutter, int wanted,
-                           bool hopeful) {
+                           bool speculative) {
   const auto& [source, strides, lines, planes, rank] = operand;
   constexpr int PACKED = DEPTH * PARTS, NEAR = 4;
   // Neighbouring threads follow the source, but always write at least 64 bytes together.
@@ -53,14 +55,14 @@ INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES
       if (BATCH_RANK == 1) from.first += matrix * strides.batch[0];
       else if (planes.index[axis])
         from.first += matrix / planes.index[axis] % p.batch[axis] * strides.batch[axis];
-    const int valid = span(line, lines, LINES);
-    Patch<T, LINES, DEPTH, ALONG_K, WIDTH> patch;
-    patch.read(from, valid, span(k, p.k, DEPTH));
+    const int valid = valid_count(line, lines, LINES);
+    RegisterTile<T, LINES, DEPTH, ALONG_K, WIDTH> tile;
+    tile.read(from, valid, valid_count(k, p.k, DEPTH));
 
     UNROLL
     for (int i = 0; i < LINES * DEPTH; ++i)
-      if (SURVEYED) survey |= Scheme::survey(patch.at(i / DEPTH, i % DEPTH));
-    if (hopeful) {
+      if (SURVEYED) survey |= Scheme::survey(tile.at(i / DEPTH, i % DEPTH));
+    if (speculative) {
       const int needed = Scheme::planes_needed<T>(survey);
       if (needed > 1 && needed == Scheme::PLANES<T>) break;
       if (needed > 1) continue;
@@ -75,13 +77,13 @@ INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES
         UNROLL
         for (int j = 0; j < PACKED; ++j) {
           const auto part = COPIES > 1 ? part_of_b(j % PARTS, i % COPIES) : SignedPart{j % PARTS};
-          pieces.set(j, cutter.cut(patch.at(i / COPIES, j / PARTS), plane, part));
+          pieces.set(j, cutter.cut(tile.at(i / COPIES, j / PARTS), plane, part));
         }
         if (i / COPIES < valid)
           store(reinterpret_cast<Packed*>(to + plane * plane_stride + i * pitch), pieces);
       }
     };
-    if constexpr (same<Cutter, UsualCutter>) {
+    if constexpr (is_same<Cutter, SchemeCutter>) {
       UNROLL
       for (int plane = 0; plane < Scheme::PLANES<T>; ++plane)
         if (plane < wanted) write(plane);
@@ -96,8 +98,8 @@ INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     pack(const __grid_constant__ Call call, const __grid_constant__ Problem p,
          const __grid_constant__ Packing packing, const Pass pass) {
-  await_earlier_kernels();
-  admit_next_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   // B is taken from the far end of the grid, so that small operands are packed side by side.
   const int rank = blockIdx.x * THREADS + threadIdx.x;
   const int rank_from_end = (gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x;
@@ -106,8 +108,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const Operand<B, B_LINES, B_DEPTH, B_ALONG_K, B_WIDTH, PARTS> b = {cols_of_b(call, p, 0), p.b,
                                                                      p.n, packing.b, rank_from_end};
 
-  const bool hopeful = pass.which == FIRST_PLANE;
-  int a_planes = hopeful ? 1 : 8, b_planes = a_planes;
+  const bool speculative = pass.which == FIRST_PLANE;
+  int a_planes = speculative ? 1 : 8, b_planes = a_planes;
   if (pass.which == REST) {
     const Surveys seen(call, packing);
     if constexpr (MODULI > 0) {
@@ -125,9 +127,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   Vector<uint64, 2> survey = {};
   if (!A_IN_PLACE && (pass.which != REST || a_planes > 1))
-    survey.set(0, pack_operand(a, p, call.scratch, UsualCutter{}, a_planes, hopeful));
+    survey.set(0, pack_operand(a, p, call.scratch, SchemeCutter{}, a_planes, speculative));
   if (!B_IN_PLACE && (pass.which != REST || b_planes > 1))
-    survey.set(1, pack_operand(b, p, call.scratch, UsualCutter{}, b_planes, hopeful));
+    survey.set(1, pack_operand(b, p, call.scratch, SchemeCutter{}, b_planes, speculative));
   if (!SURVEYED || pass.which == REST) return;
 
   __shared__ uint64 warp_surveys[2][THREADS / 32];
@@ -135,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   for (int side = 0; side < 2; ++side) {
     uint64 seen = survey[side];
     UNROLL
-    for (int mask = 16; mask; mask /= 2) seen |= exchange(seen, mask);
+    for (int mask = 16; mask; mask /= 2) seen |= shuffle_xor(seen, mask);
     if (threadIdx.x % 32 == 0) warp_surveys[side][threadIdx.x / 32] = seen;
   }
   __syncthreads();

@@ -1,10 +1,9 @@
 // Operands as tensor cores want them: planes of Packed values, with each line contiguous along K.
 //
-// A scheme (scheme.cuh) says how an element is cut into planes and which pairs are multiplied.
+// formats.cuh says how an element is cut into planes and which pairs are multiplied.
 // An element becomes PARTS packed values in each plane: two where a complex one is taken apart.
-#include "../cuda/epilogue.cuh"
 #include "formats.cuh"
-#include "work.cuh"
+#include "scheduler.cuh"
 
 // Every main loop advances along K by this many bytes a step: one swizzled row of shared memory.
 constexpr int STEP_BYTES = 128;
@@ -33,10 +32,10 @@ struct SmallModulus {
 
 struct Packing {
   Planes a, b;
-  int64 blocks;   // Of pack.cu.
-  int64 surveys;  // A word for A and one for B from each of them: what values it saw.
-  int64 spill;    // Room for each multiplying thread's 64-bit totals.
-  int64 stashes, round;
+  int64 blocks;          // Of pack.cu.
+  int64 surveys;         // A word for A and one for B from each of them: what values it saw.
+  int64 totals;          // Room for each consumer thread's 64-bit totals.
+  int64 stashes, round;  // For residues.cuh.
   SmallModulus moduli[larger(MODULI, 1)];
 };
 
@@ -56,9 +55,9 @@ struct Surveys {
       }
     }
     UNROLL
-    for (int mask = 16; mask; mask /= 2) a |= exchange(a, mask), b |= exchange(b, mask);
+    for (int mask = 16; mask; mask /= 2) a |= shuffle_xor(a, mask), b |= shuffle_xor(b, mask);
   }
 };
 
-// Where the 16 bytes number `chunk` of a row lie, so that a column of chunks meets no bank twice.
+// The 128-byte swizzle: where a row's 16-byte `chunk` lies, so that no column has bank conflicts.
 INLINE int swizzled(int row, int chunk) { return row * STEP_BYTES + (chunk ^ row % 8) * 16; }

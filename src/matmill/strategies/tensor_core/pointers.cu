@@ -2,13 +2,13 @@
 #include "planes.cuh"
 
 struct Table {
-  int64 offset;
-};  // In the scratch.
+  int64 offset;  // In the scratch.
+};
 
 extern "C" __global__ void pointers(const __grid_constant__ Call call,
                                     const __grid_constant__ Problem p,
                                     const __grid_constant__ Packing packing, const Table table) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   const int64 matrix = int64(blockIdx.x) * THREADS + threadIdx.x;
   if (matrix >= p.count) return;
   const void** entry = reinterpret_cast<const void**>(call.scratch + table.offset) + matrix;

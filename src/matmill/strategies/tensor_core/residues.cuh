@@ -1,4 +1,4 @@
-// Wide 64-bit integers by their residues: 18 int8 products where limbs would take up to 36.
+// The scheme for wide 64-bit integers: 18 int8 products of residues, where limbs take up to 36.
 //
 // The product is taken modulo each of MODULI coprime numbers p up to 256, whose product P is over
 // twice any result. By the Chinese remainder theorem the result is Σ y·(P/p) - round(Σ y/p)·P,
@@ -27,8 +27,8 @@ struct ResidueScheme : LimbScheme {
       const SmallModulus& p = packing.moduli[packing.round * EACH_ROUND + plane];
       const uint64 bytes = convert<uint64>(element) ^ 1ull << 63, weights = p.weights[side];
       const uint32 low =
-          dot_bytes<false, false>(uint32(bytes), uint32(weights), uint32(p.offsets[side]));
-      const uint32 sum = dot_bytes<false, false>(uint32(bytes >> 32), uint32(weights >> 32), low);
+          dp4a<false, false>(uint32(bytes), uint32(weights), uint32(p.offsets[side]));
+      const uint32 sum = dp4a<false, false>(uint32(bytes >> 32), uint32(weights >> 32), low);
       return convert<Packed>(sum - __umulhi(sum, p.reciprocal + 1) * uint32(p.value));
     }
   };
@@ -37,9 +37,9 @@ struct ResidueScheme : LimbScheme {
   uint32* stashes;  // This thread's residues, four to a word: each block's, then each tile's.
   bool by_residues, usable, finishes;
 
-  INLINE ResidueScheme(const Call& call, const Problem& p, const Packing& packing, int sums,
+  INLINE ResidueScheme(const Call& call, const Problem& p, const Packing& packing, int accumulators,
                        int threads)
-      : LimbScheme(call, p, packing, sums, threads), packing(packing) {
+      : LimbScheme(call, p, packing, accumulators, threads), packing(packing) {
     stashes = reinterpret_cast<uint32*>(call.scratch + packing.stashes) + threadIdx.x;
     by_residues = are_cheaper(Surveys(call, packing));
     usable = by_residues || packing.round == 0;
@@ -47,9 +47,9 @@ struct ResidueScheme : LimbScheme {
   }
 
   template <class Loop>
-  INLINE void multiply(Loop& loop, const Work& work) {
+  INLINE void multiply(Loop& loop, const WorkTile& work) {
     if (!by_residues) return LimbScheme::multiply(loop, work);
-    constexpr int WORDS = Loop::SUMS / 4;
+    constexpr int WORDS = Loop::ACCUMULATORS / 4;
     // The first round's must last until the next launch; the second's are used at once.
     uint32* const of_round[2] = {
         stashes + int64(gridDim.x + work.number) * EACH_ROUND * WORDS * stride,
@@ -62,18 +62,18 @@ struct ResidueScheme : LimbScheme {
     }
     NO_UNROLL
     for (int word = 0; finishes && word < WORDS; word += 2) rebuild<WORDS>(of_round, word);
-    spilled = true;
+    flushed = true;
   }
 
  private:
   template <class Loop>
   INLINE void stash(Loop& loop, const SmallModulus& p, uint32* to) const {
     UNROLL
-    for (int first = 0; first < Loop::SUMS; first += 4) {
+    for (int first = 0; first < Loop::ACCUMULATORS; first += 4) {
       Vector<uint8, 4> residues = {};
       UNROLL
       for (int i = 0; i < 4; ++i) {
-        uint32& sum = loop.sums[first + i];
+        uint32& sum = loop.acc[first + i];
         const uint32 rest = sum - __umulhi(sum, p.reciprocal) * uint32(p.value);
         residues.set(i, smaller(rest, rest - uint32(p.value)));
         sum = 0;
@@ -82,12 +82,12 @@ struct ResidueScheme : LimbScheme {
     }
   }
 
-  // Eight totals, from two words of each plane.
+  // Rebuilds eight totals, from two words of each plane.
   template <int WORDS>
   INLINE void rebuild(uint32* const (&of_round)[2], int word) const {
     constexpr int FRACTION_BITS = 22;
     uint64 sums[8] = {};
-    uint32 turns[8] = {};
+    uint32 quotients[8] = {};
     UNROLL
     for (int m = 0; m < MODULI; ++m) {
       const SmallModulus& p = packing.moduli[m];
@@ -96,14 +96,14 @@ struct ResidueScheme : LimbScheme {
       UNROLL
       for (int i = 0; i < 8; ++i) {
         sums[i] += residues[i] * uint64(p.others);
-        turns[i] += residues[i] * (uint32(p.reciprocal) >> (32 - FRACTION_BITS));
+        quotients[i] += residues[i] * (uint32(p.reciprocal) >> (32 - FRACTION_BITS));
       }
     }
-    const uint64 all = uint64(packing.moduli[0].others) * packing.moduli[0].value;
+    const uint64 product = uint64(packing.moduli[0].others) * packing.moduli[0].value;
     UNROLL
     for (int i = 0; i < 8; ++i) {
-      const uint32 whole_turns = (turns[i] + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS;
-      totals[(4 * word + i) * stride] = sums[i] - whole_turns * all;
+      const uint32 quotient = (quotients[i] + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS;
+      totals[(4 * word + i) * stride] = sums[i] - quotient * product;
     }
   }
 };

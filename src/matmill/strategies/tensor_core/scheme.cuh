@@ -6,6 +6,7 @@
 #include "floats.cuh"
 #include "residues.cuh"
 
-using FloatFormat = Either<TF32, Tf32, Either<PIECES == 3, Bfloat16x3, WholeFloat<Packed>>>;
-using Scheme = Either<!same<Packed, uint8>, FloatScheme<FloatFormat>,
-                      Either<MODULI != 0, ResidueScheme, LimbScheme>>;
+using FloatFormat =
+    conditional_t<TF32, Tf32, conditional_t<PIECES == 3, Bfloat16x3, WholeFloat<Packed>>>;
+using Scheme = conditional_t<!is_same<Packed, uint8>, FloatScheme<FloatFormat>,
+                             conditional_t<MODULI != 0, ResidueScheme, LimbScheme>>;

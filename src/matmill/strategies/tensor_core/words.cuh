@@ -20,25 +20,25 @@ struct LimbWords {
   }
 
   template <class X, class Y>
-  static INLINE void multiply_usual(Sum (&sums)[4], const X& x, const Y& y) {
-    if constexpr (!SURVEYED) multiply_any(sums, x, y);
-    else if constexpr (sizeof(Sum) == 4) mma_bytes<true, true>(sums, x[0], y[0][0], y[0][1]);
+  static INLINE void multiply_usual(Sum (&acc)[4], const X& x, const Y& y) {
+    if constexpr (!SURVEYED) multiply_all_planes(acc, x, y);
+    else if constexpr (sizeof(Sum) == 4) mma_int8<true, true>(acc, x[0], y[0][0], y[0][1]);
     else {
-      uint32 fresh[4] = {};
-      mma_bytes<true, true>(fresh, x[0], y[0][0], y[0][1]);
+      uint32 partial[4] = {};
+      mma_int8<true, true>(partial, x[0], y[0][0], y[0][1]);
       UNROLL
-      for (int i = 0; i < 4; ++i) sums[i] += int32(fresh[i]);
+      for (int i = 0; i < 4; ++i) acc[i] += int32(partial[i]);
     }
   }
 
   // Over 32 elements of K, two neighbouring weights below the fifth cannot wrap 32 bits.
   template <class X, class Y>
-  static INLINE void multiply_any(Sum (&sums)[4], const X& x, const Y& y) {
+  static INLINE void multiply_all_planes(Sum (&acc)[4], const X& x, const Y& y) {
     if constexpr (sizeof(Sum) == 8) {
-      add_weights<7, 4>(sums, x, y), add_weights<3, 2>(sums, x, y), add_weights<1, 0>(sums, x, y);
+      add_weights<7, 4>(acc, x, y), add_weights<3, 2>(acc, x, y), add_weights<1, 0>(acc, x, y);
     } else {
-      if constexpr (PLANES > 1) add_weights<PAIRS.top_weight(sizeof(Result) - 1), 1>(sums, x, y);
-      add_pairs<0>(sums, x, y);
+      if constexpr (PLANES > 1) add_weights<PAIRS.top_weight(sizeof(Result) - 1), 1>(acc, x, y);
+      add_pairs<0>(acc, x, y);
     }
   }
 
@@ -48,22 +48,22 @@ struct LimbWords {
   static constexpr bool IS_SIGNED = typename Limbs<T>::Width{}.is_signed_plane(PLANE);
 
   template <int WEIGHT, int I = PAIRS.first(WEIGHT), class X, class Y>
-  static INLINE void add_pairs(uint32* sums, const X& x, const Y& y) {
+  static INLINE void add_pairs(uint32* acc, const X& x, const Y& y) {
     constexpr int J = WEIGHT - I;
-    mma_bytes<IS_SIGNED<A, I>, IS_SIGNED<B, J>>(sums, x[I], y[J][0], y[J][1]);
-    if constexpr (I < PAIRS.last(WEIGHT)) add_pairs<WEIGHT, I + 1>(sums, x, y);
+    mma_int8<IS_SIGNED<A, I>, IS_SIGNED<B, J>>(acc, x[I], y[J][0], y[J][1]);
+    if constexpr (I < PAIRS.last(WEIGHT)) add_pairs<WEIGHT, I + 1>(acc, x, y);
   }
 
   // By Horner's rule, in one wrapping accumulator.
   template <int HIGH, int LOW, class X, class Y>
-  static INLINE void add_weights(Sum (&sums)[4], const X& x, const Y& y,
-                                 Vector<uint32, 4> fresh = {}) {
-    add_pairs<HIGH>(fresh.words, x, y);
+  static INLINE void add_weights(Sum (&acc)[4], const X& x, const Y& y,
+                                 Vector<uint32, 4> partial = {}) {
+    add_pairs<HIGH>(partial.words, x, y);
     UNROLL
     for (int i = 0; i < 4; ++i)
-      if (HIGH > LOW) fresh.words[i] <<= 8;
-      else sums[i] += Sum(fresh[i]) << 8 * LOW;
-    if constexpr (HIGH > LOW) add_weights<HIGH - 1, LOW>(sums, x, y, fresh);
+      if (HIGH > LOW) partial.words[i] <<= 8;
+      else acc[i] += Sum(partial[i]) << 8 * LOW;
+    if constexpr (HIGH > LOW) add_weights<HIGH - 1, LOW>(acc, x, y, partial);
   }
 };
 
@@ -72,10 +72,10 @@ struct LimbWords {
 template <class A>
 struct FloatWords {
   static constexpr int PARTS = parts_of<A>, REAL_BYTES = sizeof(A) / PARTS;
-  using Format = Either<REAL_BYTES == 4, Bfloat16x3, WholeFloat<decltype(part_of(A{}, 0))>>;
-  using Word = Either<REAL_BYTES == 8, double, uint32>;
-  using Real = Either<REAL_BYTES == 8, double, float>;
-  using OutlierCheck = Bfloat16x3::OutlierCheck;
+  using Format = conditional_t<REAL_BYTES == 4, Bfloat16x3, WholeFloat<decltype(part_of(A{}, 0))>>;
+  using Word = conditional_t<REAL_BYTES == 8, double, uint32>;
+  using Real = conditional_t<REAL_BYTES == 8, double, float>;
+  using OutlierCheck = typename Format::OutlierCheck;
   static constexpr int PIECES = Format::PLANES, PLANES = PIECES * PARTS, USUAL_PLANES = PLANES;
   static constexpr int PER_WORD = sizeof(Word) / sizeof(typename Format::Piece);
   static constexpr bool SURVEYED = Format::HAS_OUTLIERS, OUTLIERS_STAY_WHOLE = SURVEYED;
@@ -91,12 +91,12 @@ struct FloatWords {
   }
 
   template <class X, class Y, class T>
-  static INLINE void multiply_usual(T (&sums)[4], const X& x, const Y& y) {
-    if constexpr (PARTS == 1) add_product(sums, x, y, false);
+  static INLINE void multiply_usual(T (&acc)[4], const X& x, const Y& y) {
+    if constexpr (PARTS == 1) add_product(acc, x, y, false);
     else {
       Real parts[2][4];
       UNROLL
-      for (int i = 0; i < 4; ++i) parts[0][i] = sums[i].real, parts[1][i] = sums[i].imag;
+      for (int i = 0; i < 4; ++i) parts[0][i] = acc[i].real, parts[1][i] = acc[i].imag;
       const auto add_term = [&](int a_part, int result_part) {
         const SignedPart b_part = part_of_b(a_part, result_part);
         add_product(parts[result_part], x + a_part * PIECES, y + b_part.index * PIECES,
@@ -104,31 +104,31 @@ struct FloatWords {
       };
       add_term(0, 0), add_term(0, 1), add_term(1, 0), add_term(1, 1);
       UNROLL
-      for (int i = 0; i < 4; ++i) sums[i] = {parts[0][i], parts[1][i]};
+      for (int i = 0; i < 4; ++i) acc[i] = {parts[0][i], parts[1][i]};
     }
   }
 
  private:
   template <class X, class Y>
-  static INLINE void add_product(Real (&sums)[4], const X* x, const Y* y, bool negated) {
-    Real fresh[4] = {};
-    Real(&into)[4] = FROM_ZERO ? fresh : sums;
+  static INLINE void add_product(Real (&acc)[4], const X* x, const Y* y, bool negated) {
+    Real partial[4] = {};
+    Real(&into)[4] = FROM_ZERO ? partial : acc;
     if constexpr (REAL_BYTES == 8) {
-      mma_doubles(into, x[0], {negated ? -y[0][0] : y[0][0], negated ? -y[0][1] : y[0][1]});
+      mma_double(into, x[0], {negated ? -y[0][0] : y[0][0], negated ? -y[0][1] : y[0][1]});
     } else {
-      constexpr bool BFLOAT = same<typename Format::Piece, bfloat16>;
+      constexpr bool BFLOAT = is_same<typename Format::Piece, bfloat16>;
       if constexpr (Format::SMALL_PAIRS > 0) {
         UNROLL
         for (int i = 0; i < Format::SMALL_PAIRS; ++i)
-          mma_halves<BFLOAT>(into, x[Format::small_pair(i).a], y[Format::small_pair(i).b]);
+          mma_half<BFLOAT>(into, x[Format::small_pair(i).a], y[Format::small_pair(i).b]);
       }
-      mma_halves<BFLOAT>(into, x[0], y[0]);
+      mma_half<BFLOAT>(into, x[0], y[0]);
     }
     UNROLL
     for (int i = 0; FROM_ZERO && i < 4; ++i)
-      sums[i] += negated && REAL_BYTES < 8 ? -fresh[i] : fresh[i];
+      acc[i] += negated && REAL_BYTES < 8 ? -partial[i] : partial[i];
   }
 };
 
-using Words = Either<is_integer<Sum>, LimbWords<Sum>, FloatWords<A>>;
+using Words = conditional_t<is_integer<Sum>, LimbWords<Sum>, FloatWords<A>>;
 using Word = Words::Word;

@@ -1,4 +1,4 @@
-// A thread's own small rectangle of an operand, read straight into registers.
+// Register tiles: a thread's own small rectangle of an operand, loaded straight into registers.
 #include "vectors.cuh"
 
 // An operand as lines (rows of A, or columns of B) that run along K. Strides are in elements.
@@ -12,9 +12,10 @@ struct Lines {
   }
 };
 
-// Loads are WIDTH elements wide, and lie ALONG_K or across it. LOOSE ones need no alignment.
-template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, bool LOOSE = false>
-struct Patch {
+// Loads are WIDTH elements wide, and lie ALONG_K or across it. Unless they are UNALIGNED, each
+// starts on a multiple of its size.
+template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, bool UNALIGNED = false>
+struct RegisterTile {
   static constexpr int OUTER = ALONG_K ? LINES : DEPTH, INNER = ALONG_K ? DEPTH : LINES;
   Vector<T, WIDTH> vectors[OUTER][INNER / WIDTH];
 
@@ -23,20 +24,21 @@ struct Patch {
     return vectors[outer][inner / WIDTH][inner % WIDTH];
   }
 
-  // All of it, or zeros. With no branch, so that many such reads can be in flight together.
+  // Reads all of it, or zeros. There is no branch, so that many such reads can be in flight
+  // together.
   INLINE void read_if(bool inside, Lines<T> source) {
     fill(source, [&](const T* from, int, int) {
-      if constexpr (LOOSE) return load_loose<WIDTH>(from, inside);
+      if constexpr (UNALIGNED) return load_unaligned<WIDTH>(from, inside);
       else return inside ? load<WIDTH>(from) : Vector<T, WIDTH>{};
     });
   }
 
   // What lies past `lines` or `depth` reads as zero.
   INLINE void read(Lines<T> source, int lines, int depth) {
-    if (!LOOSE && lines == LINES && depth == DEPTH) return read_if(true, source);
+    if (!UNALIGNED && lines == LINES && depth == DEPTH) return read_if(true, source);
     const int outer_end = ALONG_K ? lines : depth, inner_end = ALONG_K ? depth : lines;
     fill(source, [&](const T* from, int i, int j) {
-      return load_some<WIDTH, LOOSE>(from, i < outer_end ? inner_end - j : 0);
+      return load_partial<WIDTH, UNALIGNED>(from, i < outer_end ? inner_end - j : 0);
     });
   }
 
@@ -54,12 +56,13 @@ struct Patch {
   }
 };
 
-// A thread's LINES lines, DEPTH deep. They come in runs, which are one load wide where memory runs
-// across K and one line otherwise; neighbouring threads take neighbouring runs.
-template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, bool LOOSE = false>
-struct Runs {
+// A register tile whose lines are interleaved with those of other threads, so that loads coalesce.
+// Neighbouring threads take neighbouring runs of lines. A run is as wide as one load where memory
+// runs across K, and is one line otherwise.
+template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, bool UNALIGNED = false>
+struct InterleavedTile {
   static constexpr int RUN = ALONG_K ? 1 : WIDTH, COUNT = LINES / RUN;
-  Patch<T, RUN, DEPTH, ALONG_K, WIDTH, LOOSE> runs[COUNT];
+  RegisterTile<T, RUN, DEPTH, ALONG_K, WIDTH, UNALIGNED> runs[COUNT];
 
   INLINE T at(int line, int k) const { return runs[line / RUN].at(line % RUN, k); }
 

@@ -1,12 +1,12 @@
-// Brings one operand to the tensor cores, DEPTH words of K at a time: from memory to registers,
-// from there to planes of words in shared memory, and from there to a warp's fragments.
+// Brings one operand to the tensor cores, DEPTH words of K at a time: from global memory to
+// registers, from there to planes of words in shared memory, and from there to a warp's fragments.
 #include "words.cuh"
 
 constexpr int PLANES = Words::PLANES, PER_WORD = Words::PER_WORD, STEP = DEPTH * PER_WORD;
 
 // Words lie as the elements do in memory. The padding spreads a fragment over all the banks.
 template <int LINES, bool ALONG_K>
-struct alignas(16) Slice {
+struct alignas(16) SharedTile {
   static constexpr int SECTOR = 32 / sizeof(Word);
   static constexpr int PITCH = ALONG_K ? DEPTH + 4 : (LINES / SECTOR | 1) * SECTOR;
   Word words[PLANES][(ALONG_K ? LINES : DEPTH) * PITCH];
@@ -15,14 +15,14 @@ struct alignas(16) Slice {
     return words[plane][ALONG_K ? line * PITCH + word : word * PITCH + line];
   }
 
-  // This lane's share of 8 lines (COUNT = 2) or 16 (COUNT = 4), 8 words deep.
+  // Reads this lane's share of 8 lines (COUNT = 2) or 16 (COUNT = 4), 8 words deep.
   template <int COUNT>
   INLINE void read_fragments(Word (&fragments)[PLANES][COUNT], int line, int word, int planes) {
     const int lane = threadIdx.x % 32;
     UNROLL
     for (int plane = 0; plane < planes; ++plane) {
       if constexpr (ALONG_K && COUNT == 4 && sizeof(Word) == 4) {
-        load_matrices(fragments[plane], &at(plane, line + lane % 16, word + lane / 16 * 4));
+        ldmatrix_x4(fragments[plane], &at(plane, line + lane % 16, word + lane / 16 * 4));
       } else {
         UNROLL
         for (int i = 0; i < COUNT; ++i)
@@ -39,7 +39,7 @@ struct alignas(16) Slice {
     UNROLL
     for (int i = 0; i < sizeof(T) / 4; ++i)
       parts.set(i, at(k % PER_WORD * (sizeof(T) / 4) + i, line, k / PER_WORD));
-    return same_bytes<T>(parts);
+    return bit_cast<T>(parts);
   }
 };
 
@@ -49,26 +49,26 @@ template <class T, int WIDTH, bool ALIGNED>
 struct Run {
   using Elements = Vector<T, WIDTH>;
   using Unit = typename Elements::Word;
-  static constexpr bool LOOSE = !ALIGNED && sizeof(T) < 4;
+  static constexpr bool NEEDS_SHIFT = !ALIGNED && sizeof(T) < 4;
   static constexpr int UNITS = WIDTH / Elements::PER_WORD;
   Elements loaded;
   Unit extra;
 
-  // Nothing unless `row < rows`, and only the first `valid`: all or none, if they are ALIGNED.
+  // Loads the first `valid`, if `row < rows`. Where they are ALIGNED, that is all of them or none.
   INLINE void fetch(const uint8* from, int skipped, int valid, int row, int rows) {
     if constexpr (ALIGNED) {
       loaded = row < rows ? load<WIDTH>(reinterpret_cast<const T*>(from)) : Elements{};
     } else {
       const auto* units = reinterpret_cast<const Unit*>(from);
       UNROLL
-      for (int i = 0; i < UNITS + LOOSE; ++i) {
+      for (int i = 0; i < UNITS + NEEDS_SHIFT; ++i) {
         const bool exists = row < (i * Elements::PER_WORD < skipped + valid ? rows : 0);
         (i < UNITS ? loaded.words[i] : extra) = exists ? units[i] : Unit{};
       }
     }
   }
 
-  // The same for a LOOSE run, a byte at a time, so that nothing after it is read.
+  // The same for a run that NEEDS_SHIFT, a byte at a time, so that nothing after it is read.
   INLINE void fetch_bytes(const uint8* from, int skipped, int valid, int row, int rows) {
     const int end = row < rows ? (skipped + smaller(valid, WIDTH)) * sizeof(T) : 0;
     UNROLL
@@ -81,10 +81,10 @@ struct Run {
     }
   }
 
-  // With zeros after the first `kept`.
+  // The elements in place, with zeros after the first `kept`.
   INLINE Elements elements(int skipped, int kept) const {
     Elements shifted = loaded;
-    if constexpr (LOOSE) {
+    if constexpr (NEEDS_SHIFT) {
       UNROLL
       for (int i = 0; i < UNITS; ++i) {
         const uint64 both =
@@ -97,28 +97,29 @@ struct Run {
   }
 };
 
-// A thread takes patches that make whole words: one run ALONG_K, or PER_WORD runs across it.
+// A thread takes register tiles that make whole words: one run ALONG_K, or PER_WORD runs across it.
 // Neighbouring threads take neighbouring runs.
 template <class T, int LINES, bool ALONG_K, int WIDTH, bool ALIGNED>
-struct Feeder {
+struct TileLoader {
   static constexpr int RUNS = ALONG_K ? 1 : PER_WORD, WORDS = ALONG_K ? WIDTH / PER_WORD : WIDTH;
-  static constexpr int ABREAST = (ALONG_K ? STEP : LINES) / WIDTH, OUTER = ALONG_K ? LINES : DEPTH;
-  static constexpr int JUMP = THREADS / ABREAST, EACH = ceil_div(OUTER, JUMP);
+  static constexpr int ROW_THREADS = (ALONG_K ? STEP : LINES) / WIDTH,
+                       OUTER = ALONG_K ? LINES : DEPTH;
+  static constexpr int ROW_STEP = THREADS / ROW_THREADS, LOADS = ceil_div(OUTER, ROW_STEP);
   // Rows after which a run begins at the same place in its first word.
   static constexpr uint32 PERIOD = ALIGNED || sizeof(T) >= 4 ? 1 : 4 / sizeof(T);
 
-  const int inner = threadIdx.x % ABREAST, outer = threadIdx.x / ABREAST;
+  const int inner = threadIdx.x % ROW_THREADS, outer = threadIdx.x / ROW_THREADS;
   const int stride;  // From a run to the one below it.
   const T* first;
   int lines;
-  Run<T, WIDTH, ALIGNED> held[EACH][RUNS];
+  Run<T, WIDTH, ALIGNED> fetched[LOADS][RUNS];
 
-  INLINE Feeder(Lines<T> source) : stride(ALONG_K ? source.line_stride : source.k_stride) {}
+  INLINE TileLoader(Lines<T> source) : stride(ALONG_K ? source.line_stride : source.k_stride) {}
 
-  INLINE void aim(const T* matrix, int line, int64 all_lines, int k) {
+  INLINE void seek(const T* matrix, int line, int64 all_lines, int k) {
     first = matrix + int64((ALONG_K ? line : k) + outer * RUNS) * stride +
             ((ALONG_K ? k : line) + inner * WIDTH);
-    lines = span(line, all_lines, LINES);
+    lines = valid_count(line, all_lines, LINES);
   }
 
   INLINE void advance() { first += ALONG_K ? STEP : int64(stride) * STEP; }
@@ -129,7 +130,7 @@ struct Feeder {
     const int valid = (ALONG_K ? depth : lines) - inner * WIDTH;
     const bool is_needed = valid > 0 && has(0);
     const int rows = is_needed ? (ALONG_K ? lines : depth) - outer * RUNS : 0;
-    if constexpr (Run<T, WIDTH, ALIGNED>::LOOSE)
+    if constexpr (Run<T, WIDTH, ALIGNED>::NEEDS_SHIFT)
       if (overhangs(first + int64(rows - 1) * larger(stride, 0) + (WIDTH - 1), end))
         return for_each_run([&](auto& run, const uint8* from, int skipped, int row) {
           run.fetch_bytes(from, skipped, valid, row, rows);
@@ -139,16 +140,16 @@ struct Feeder {
     });
   }
 
-  // Cuts what was fetched, or leaves it WHOLE.
-  template <bool WHOLE>
-  INLINE void stash(Slice<LINES, ALONG_K>& slice, int depth, Words::OutlierCheck& survey) const {
+  // Stores what was fetched, cut into planes or left WHOLE.
+  template <bool WHOLE, class OutlierCheck>
+  INLINE void store_shared(SharedTile<LINES, ALONG_K>& tile, int depth, OutlierCheck& check) const {
     UNROLL
-    for (int i = 0; i < EACH; ++i) {
+    for (int i = 0; i < LOADS; ++i) {
       Vector<T, WIDTH> runs[RUNS];
       UNROLL
       for (int j = 0; j < RUNS; ++j)
-        runs[j] = held[i][j].elements(skipped(i * JUMP * RUNS + j),
-                                      ALONG_K ? depth - inner * WIDTH : WIDTH);
+        runs[j] = fetched[i][j].elements(skipped(i * ROW_STEP * RUNS + j),
+                                         ALONG_K ? depth - inner * WIDTH : WIDTH);
       Vector<Word, WORDS> planes[PLANES];
       UNROLL
       for (int word = 0; word < WORDS; ++word) {
@@ -156,7 +157,7 @@ struct Feeder {
         UNROLL
         for (int j = 0; j < PER_WORD; ++j) {
           elements[j] = ALONG_K ? runs[0][word * PER_WORD + j] : runs[j][word];
-          if constexpr (Words::SURVEYED && !WHOLE) survey.see(elements[j]);
+          if constexpr (Words::SURVEYED && !WHOLE) check.see(elements[j]);
         }
         UNROLL
         for (int plane = 0; plane < (WHOLE ? sizeof elements / 4 : PLANES); ++plane) {
@@ -169,7 +170,7 @@ struct Feeder {
       UNROLL
       for (int plane = 0; plane < (WHOLE ? PER_WORD * sizeof(T) / 4 : PLANES); ++plane)
         if (has(i))
-          store(slice.words[plane] + (outer + i * JUMP) * slice.PITCH + inner * WORDS,
+          store(tile.words[plane] + (outer + i * ROW_STEP) * tile.PITCH + inner * WORDS,
                 planes[plane]);
     }
   }
@@ -178,13 +179,14 @@ struct Feeder {
   template <class Each>
   INLINE void for_each_run(Each each) {
     UNROLL
-    for (int i = 0; i < EACH; ++i) {
+    for (int i = 0; i < LOADS; ++i) {
       UNROLL
       for (int j = 0; j < RUNS; ++j) {
-        const int row = i * JUMP * RUNS + j;
+        const int row = i * ROW_STEP * RUNS + j;
         const int like = row % PERIOD;
         const auto* base = reinterpret_cast<const uint8*>(first + (like * stride - skipped(like)));
-        each(held[i][j], offset_by(base, stride * int(sizeof(T)), row - like), skipped(like), row);
+        each(fetched[i][j], offset_by(base, stride * int(sizeof(T)), row - like), skipped(like),
+             row);
       }
     }
   }
@@ -194,9 +196,9 @@ struct Feeder {
     return (uint32(reinterpret_cast<uint64>(first)) / sizeof(T) + row % PERIOD * stride) % PERIOD;
   }
 
-  // The threads need not divide the slice evenly.
+  // The threads need not divide the tile evenly.
   INLINE bool has(int i) const {
-    return (THREADS % ABREAST == 0 || outer < JUMP) &&
-           ((i + 1) * JUMP <= OUTER || outer + i * JUMP < OUTER);
+    return (THREADS % ROW_THREADS == 0 || outer < ROW_STEP) &&
+           ((i + 1) * ROW_STEP <= OUTER || outer + i * ROW_STEP < OUTER);
   }
 };
