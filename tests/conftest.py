@@ -10,8 +10,9 @@ pytest.register_assert_rewrite("support")
 import support  # noqa: E402
 
 from matmill import DeviceError, planner  # noqa: E402
-from matmill.devices.emulator import find_compiler  # noqa: E402
-from matmill.execute.jobs import JOBS  # noqa: E402
+from matmill.kernels.tuned import family_of  # noqa: E402
+from matmill.run.jobs import job_for  # noqa: E402
+from matmill.runtime.emulator import find_compiler  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -80,13 +81,14 @@ def target(request):
 @pytest.fixture
 def fresh_plans():
     """For a test that changes what plans depend on: none is reused, before it or after."""
-    JOBS.clear()
-    planner.choose_for_gpu.cache_clear()
-    planner.choose_for_list.cache_clear()
+    forget_plans()
     yield
-    JOBS.clear()
-    planner.choose_for_gpu.cache_clear()
-    planner.choose_for_list.cache_clear()
+    forget_plans()
+
+
+def forget_plans():
+    for cache in (job_for, planner.choose_for_list, planner.pick, planner.plan, family_of):
+        cache.cache_clear()
 
 
 @pytest.fixture

@@ -17,9 +17,11 @@ import numpy as np
 import pytest
 
 import matmill
-from matmill.devices.program import Gpu
-from matmill.problem import ArraySpec, Problem, check, pose
-from matmill.strategies.base import ClassicStrategy, CpuStrategy, Strategy
+from matmill.options import DEFAULTS
+from matmill.problem import ArraySpec
+from matmill.run.job import make_request
+from matmill.runtime.program import Gpu
+from matmill.strategy import ClassicStrategy, CpuStrategy, Strategy
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 H100 = Gpu("H100", (9, 0), 132, 227 << 10, 50 << 20, 3e12, 1.98e9, has_cublas=True)
@@ -382,18 +384,17 @@ def _rounding(values, dtype):
 def dense_problem(a_shape, b_shape, dtype):
     """A problem for the planner, with no arrays behind it."""
     a, b = (ArraySpec.dense(shape, np.dtype(dtype)) for shape in (a_shape, b_shape))
-    out, dtype = check(a, b, None, None, "same_kind")
-    return Problem(*pose(a, b, out), dtype)
+    return make_request(a, b, None, DEFAULTS).problem()
 
 
 @functools.cache
 def why_no_gpu():
     """None where there is one. It is only counted, so that a fault in opening it fails tests."""
-    from matmill.devices.cuda import require_packages
+    from matmill.runtime.cuda import require_packages
 
     try:
         require_packages()
-        from matmill.devices.cuda.device import gpu_count
+        from matmill.runtime.cuda.device import gpu_count
 
         return None if gpu_count() else "no GPU was found"
     except matmill.DeviceError as error:

@@ -142,7 +142,7 @@ def test_precision_is_one_of_two_words():
 
 @on(CUDA)
 def test_everything_works_where_cublas_cannot_be_loaded(target, monkeypatch, fresh_plans):
-    from matmill.devices.cuda.device import CudaDevice
+    from matmill.runtime.cuda.device import CudaDevice
 
     a, b = random_operands(1024, 1024, 1024, "float64")
     x = target.put(a).array

@@ -17,7 +17,7 @@ from support import (
 )
 
 import matmill
-from matmill.devices.emulator import open_emulator
+from matmill.runtime.emulator import open_emulator
 
 PLACES = (CPU, TORCH_CPU, EMULATOR, CUDA, TORCH_CUDA, STAGED)
 SQUARE = np.ones((4, 4), np.int32)

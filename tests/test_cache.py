@@ -7,9 +7,9 @@ import pytest
 from support import EMULATOR, STAGED, on, output_of, python_process
 
 from matmill import DeviceError
-from matmill.devices import cache
-from matmill.devices.emulator import Emulator, find_compiler, open_emulator
-from matmill.devices.program import CALL, Kernel, Launch
+from matmill.runtime import cache
+from matmill.runtime.emulator import Emulator, find_compiler, open_emulator
+from matmill.runtime.program import CALL, Kernel, Launch
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_a_changed_compiler_or_header_is_compiled_anew(kernel, monkeypatch):
 @pytest.fixture
 def nvrtc():
     pytest.importorskip("cuda.bindings.nvrtc")
-    from matmill.devices.cuda import compiler
+    from matmill.runtime.cuda import compiler
 
     return compiler
 

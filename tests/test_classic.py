@@ -25,9 +25,9 @@ from support import (
 
 import matmill
 from matmill import strategies
-from matmill.devices import emulator
-from matmill.devices.program import CALL
 from matmill.planner import choose_for_gpu
+from matmill.runtime import emulator
+from matmill.runtime.program import CALL
 from matmill.strategies import Atomic, Coarsened, Composite, PerElement, PerMatrix, Tiled
 
 WITH_A_GRID = [name for name in CLASSIC if hasattr(strategies.ALL[name], "grid")]
@@ -246,7 +246,7 @@ def test_the_planner_never_chooses_one_and_loads_none():
     script = """
         import sys, numpy as np, matmill
         from matmill import planner, problem
-        from matmill.devices.program import Gpu
+        from matmill.runtime.program import Gpu
 
         matmill.matmul_each([np.eye(2)], np.eye(2))
         x = problem.ArraySpec.dense((9, 4, 4), np.dtype("int32"))
@@ -270,8 +270,8 @@ def test_each_is_found_by_its_name_and_by_its_class():
 @pytest.mark.parametrize(("dtype", "architecture"), [("complex64", "sm_90a"), ("int64", "sm_75")])
 def test_each_kernel_compiles_for_a_gpu(dtype, architecture):
     pytest.importorskip("cuda.bindings")
-    from matmill.devices.cuda import compiler
-    from matmill.strategies.classic.addresses import table_launches
+    from matmill.classic.addresses import table_launches
+    from matmill.runtime.cuda import compiler
 
     problem, launches = dense_problem((9, 4, 4), (9, 4, 4), dtype), [*table_launches(np.arange(3))]
     for name in sorted({*WITH_A_GRID, *WITH_A_BLOCK, "composite"}):

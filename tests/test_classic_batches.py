@@ -26,11 +26,11 @@ from support import (
 
 import matmill
 from matmill import planner
-from matmill.devices.emulator import Emulator
-from matmill.devices.program import BUFFERS, CALL
+from matmill.classic import dynamic
 from matmill.problem import Problem
+from matmill.runtime.emulator import Emulator
+from matmill.runtime.program import BUFFERS, CALL
 from matmill.strategies import Composite, General, HostLoop, PerElement, Streams
-from matmill.strategies.classic import dynamic
 
 KERNELS = [name for name in CLASSIC if name != "batched"]
 ON_CUBLAS = ["host-loop", "streams", "batched"]

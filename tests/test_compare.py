@@ -12,8 +12,8 @@ import pytest
 from matmill import DeviceError, cli, strategies
 from matmill.bench.compare import arenas, winners
 from matmill.bench.compare.cases import Case
-from matmill.devices import cuda
-from matmill.devices.emulator import Emulator
+from matmill.runtime import cuda
+from matmill.runtime.emulator import Emulator
 
 EMULATED = "--device emulator --dtype int32"
 TWO_ON_CPU = "--strategy numpy --strategy blas --dtype int32"
@@ -230,11 +230,11 @@ class EmulatedGpu(Emulator):
 )
 def gpu(request, monkeypatch):
     if request.param == "emulated":
-        stopwatch = pytest.importorskip("matmill.devices.cuda.stopwatch")
+        stopwatch = pytest.importorskip("matmill.runtime.cuda.stopwatch")
         monkeypatch.setitem(cuda._opened, 0, EmulatedGpu())
         monkeypatch.setattr(stopwatch, "time_on", lambda device, stream, work: work() and 1e-3)
         monkeypatch.setattr(stopwatch, "fill", lambda device, *args: ctypes.memset(*args[:3]))
-        monkeypatch.setattr("matmill.devices.cuda.compiler.cubin", lambda *arguments: b"")
+        monkeypatch.setattr("matmill.runtime.cuda.compiler.cubin", lambda *arguments: b"")
         monkeypatch.setattr(
             arenas.Arena, "seconds", lambda self, call: self._time(lambda: [call()])
         )

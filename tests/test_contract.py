@@ -30,12 +30,12 @@ from support import (
 
 import matmill
 from matmill import planner
-from matmill.devices.cpu import Cpu
-from matmill.devices.cuda import open_gpu
-from matmill.devices.emulator import Emulator
+from matmill.cpu.compiled import CompiledStrategy
 from matmill.dtypes import DEVICE_DTYPES
-from matmill.strategies.base import CpuStrategy
-from matmill.strategies.cpu.compiled import CompiledStrategy
+from matmill.runtime.cpu import Cpu
+from matmill.runtime.cuda import open_gpu
+from matmill.runtime.emulator import Emulator
+from matmill.strategy import CpuStrategy
 
 DEPTH = int(os.environ.get("MATMILL_TEST_DEPTH", "1"))
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import matmill
 from matmill.arrays.numpy_arrays import address_of
-from matmill.strategies.cpu import pieces
+from matmill.cpu import pieces
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import matmill
-from matmill.devices.cpu import share_out
+from matmill.runtime.cpu import share_out
 
 PRELUDE = """
 import os, sys

@@ -8,8 +8,8 @@ from support import dense_problem
 
 from matmill import cli, strategies
 from matmill.cli.settings import format_strategy, parse_strategy
-from matmill.devices import cards
-from matmill.strategies.floors import floors
+from matmill.floors import floors
+from matmill.runtime import cards
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from support import (
     random_values,
 )
 
+from matmill.kernels.tensor_core.fused import _TILES
 from matmill.strategies import Fused
-from matmill.strategies.tensor_core.fused import _TILES
 
 kernels = on(EMULATOR.using(Fused((32, 32), 1)), CUDA.using(Fused((32, 32), 1)))
 

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from support import H100
 
 import matmill
-from matmill.devices.cuda import installation
+from matmill.runtime.cuda import installation
 
 ROOT = Path(__file__).parent.parent
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -143,7 +143,7 @@ def test_an_old_nvrtc(install_torch, torch_cuda, driver, nvrtc, knows_card, caus
 )
 def test_opening_a_gpu_checks_the_nvrtc_that_is_loaded(monkeypatch, driver, capability, cause):
     pytest.importorskip("cuda.bindings")
-    from matmill.devices.cuda import device
+    from matmill.runtime.cuda import device
 
     monkeypatch.setattr(device, "gpu_count", lambda: 1)
     monkeypatch.setattr(device.driver, "cuDeviceGet", lambda index: (0, index))
@@ -155,7 +155,7 @@ def test_opening_a_gpu_checks_the_nvrtc_that_is_loaded(monkeypatch, driver, capa
 
 def test_no_device_runtime(monkeypatch):
     pathfinder = pytest.importorskip("cuda.pathfinder")
-    from matmill.devices.cuda import linker
+    from matmill.runtime.cuda import linker
 
     def find_nothing(name):
         raise pathfinder.StaticLibNotFoundError(name)

@@ -10,11 +10,11 @@ import pytest
 from support import BFLOAT16, H100, dense_problem
 
 import matmill
+from matmill.kernels.grouped import entry_fields, grouped_launches
+from matmill.kernels.walks import copy_launch, extremes_launch, misfit_launch
 from matmill.planner import choose_for_gpu
 from matmill.problem import ArraySpec
 from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
-from matmill.strategies.cuda.grouped import entry_fields, grouped_launches
-from matmill.strategies.cuda.walks import copy_launch, extremes_launch, misfit_launch
 
 CARDS = {
     card.architecture: card
@@ -53,7 +53,7 @@ def kernels_for(card):
             choice = choose_for_gpu(dense_problem(a, b, dtype), card, strategy)
             launches += choice.panels[0].program.launches
     small, array = dense_problem((4, 4), (4, 4), "float32"), ArraySpec.dense((4, 4), np.dtype("i8"))
-    launches += grouped_launches(small, np.zeros((1, 3), np.int64), entry_fields(small))
+    launches += grouped_launches(small, card, np.zeros((1, 3), np.int64), entry_fields(small))
     launches += [
         copy_launch(array, array, card),
         extremes_launch(array, card),
@@ -67,7 +67,7 @@ def kernels_for(card):
 @pytest.fixture
 def compiler():
     try:
-        from matmill.devices.cuda import compiler
+        from matmill.runtime.cuda import compiler
 
         compiler.version()
     except (ImportError, matmill.DeviceError):
@@ -93,6 +93,6 @@ def test_every_kernel_compiles(compiler, architecture):
 
 
 def test_no_kernel_is_left_out():
-    folder = Path(matmill.__file__).parent / "strategies"
-    sources = {*folder.glob("cuda/*.cu"), *folder.glob("tensor_core/*.cu")}
+    folder = Path(matmill.__file__).parent / "kernels"
+    sources = set(folder.rglob("*.cu"))
     assert {kernel.source for kernel in kernels_for(CARDS["sm_90a"])} == sources

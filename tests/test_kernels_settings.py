@@ -7,10 +7,12 @@ import pytest
 from support import BFLOAT16, CUDA, EMULATOR, laid_out, on, random_operands, random_values
 
 import matmill
+from matmill.kernels import launches
+from matmill.kernels.general import block_tiles
+from matmill.kernels.tensor_core import residues
+from matmill.runtime.cuda import open_gpu
+from matmill.runtime.emulator import open_emulator
 from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
-from matmill.strategies.cuda import launches
-from matmill.strategies.cuda.general import tilings
-from matmill.strategies.tensor_core import packing, residues
 
 kernels = on(EMULATOR, CUDA)
 HOPPER_SHAPES = [
@@ -29,7 +31,7 @@ HOPPER_SHAPES = [
     [
         (dtype, t.side)
         for dtype in ("float32", "int64", "complex128")
-        for t in tilings(np.dtype(dtype))
+        for t in block_tiles(np.dtype(dtype))
     ],
 )
 def test_every_general_tile(target, dtype, side):
@@ -83,14 +85,8 @@ def test_blocks_that_take_many_tiles(target, dtype):
 def test_packing_in_two_passes_finds_one_wide_value(
     target, dtype, corner, monkeypatch, fresh_plans
 ):
-    of = packing.Packing.of
-    monkeypatch.setattr(
-        packing.Packing,
-        "of",
-        lambda problem, scheme, gpu, **rest: of(
-            problem, scheme, dataclasses.replace(gpu, l2_bytes=0), **rest
-        ),
-    )
+    device = open_emulator() if target.device == "emulator" else open_gpu(0)
+    monkeypatch.setattr(device, "gpu", dataclasses.replace(device.gpu, l2_bytes=0))
     a, b = random_operands(70, 150, 40, dtype, bits=7)
     for x in (a, b):
         x[-1, -1] = corner

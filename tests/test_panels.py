@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from matmill.execute.budget import parse_budget
 from support import (
     BFLOAT16,
     CPU,
@@ -21,8 +20,9 @@ from support import (
 )
 
 import matmill
-from matmill.execute import panels, progress
+from matmill.options import parse_budget
 from matmill.planner import choose_for_gpu
+from matmill.run import in_panels, progress
 
 SMALL = {"memory_limit": "64KiB"}
 
@@ -35,7 +35,7 @@ def check(target, a, b, out=None, *, fresh=False, casting="same_kind", **options
 def cuts(a, b, **options):
     """Along each batch axis, M, N and K."""
     job = matmill.plan(a, b, device="cpu", **SMALL, **options)._job
-    return getattr(job, "unchecked", job).tiling.cuts
+    return job.cut.panels.cuts
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_plan_shows_its_parts_and_runs():
 
 
 def test_long_work_is_sliced_for_someone_who_watches(monkeypatch, fresh_plans):
-    monkeypatch.setattr(panels, "_WATCHED_SECONDS", 1e-9)
+    monkeypatch.setattr(in_panels, "_WATCHED_SECONDS", 1e-9)
     (a, b), heard = random_operands(1536, 4, 5, "int32"), []
     with progress.reporting_to(lambda *report: heard.append(report)):
         assert_product(matmill.matmul(a, b), a, b)
@@ -205,5 +205,5 @@ def test_it_caps_the_scratch_of_device_arrays(shapes, limit):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_strategy_for_halves_takes_their_float32_sums(strategy, dtype):
     a, b = random_operands(20, 5000, 20, dtype)
-    assert matmill.plan(a, b, strategy=strategy, memory_limit="64KiB")._job.tiling.cuts_k
+    assert matmill.plan(a, b, strategy=strategy, memory_limit="64KiB")._job.cut.panels.cuts_k
     assert_product(CPU.using(strategy).multiply(a, b, memory_limit="64KiB"), a, b)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from matmill.execute.panels import Bench
 from support import BFLOAT16, assert_product, random_operands
 
 from matmill import cli, files
 from matmill.cli import progress
+from matmill.run.in_panels import Places
 
 ARGUMENTS = ["multiply", "a.npy", "b.npy", "-o", "c.npy", "--memory-limit", "64KiB"]
 
@@ -57,7 +57,7 @@ def test_ctrl_c_leaves_the_old_file(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Bench, "take", interrupt)
+    monkeypatch.setattr(Places, "take", interrupt)
     assert cli.run(ARGUMENTS) == 130
     assert_nothing_changed()
 

@@ -16,8 +16,8 @@ from support import (
 )
 
 import matmill
-from matmill.devices.emulator import Emulator
-from matmill.strategies.base import CpuStrategy
+from matmill.runtime.emulator import Emulator
+from matmill.strategy import CpuStrategy
 
 PLACES = (CPU, EMULATOR, CUDA, TORCH_CUDA, STAGED)
 

@@ -19,12 +19,12 @@ from support import (
 )
 
 import matmill
-from matmill.devices.program import Gpu
 from matmill.dtypes import DEVICE_DTYPES
 from matmill.planner import choose_for_gpu
 from matmill.problem import Problem
+from matmill.runtime.program import Gpu
 from matmill.strategies import General
-from matmill.strategies.base import KernelStrategy
+from matmill.strategy import KernelStrategy
 
 T4 = Gpu("T4", (7, 5), 40, 64 << 10, 4 << 20, 3e11, 1.59e9)
 RTX_4090 = Gpu("RTX 4090", (8, 9), 128, 99 << 10, 72 << 20, 9e11, 2.5e9)
@@ -64,8 +64,8 @@ def test_every_plan_fits_its_card_and_the_scratch_limit(gpu, count, sizes, dtype
 
 def test_the_same_problem_gets_the_same_plan():
     problems = [dense_problem((500, 9000), (9000, 300), "int32") for _ in range(2)]
-    first = choose_for_gpu.__wrapped__(problems[0], H100, None)
-    assert first == choose_for_gpu.__wrapped__(problems[1], dataclasses.replace(H100), None)
+    first = choose_for_gpu(problems[0], H100, None)
+    assert first == choose_for_gpu(problems[1], dataclasses.replace(H100), None)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float32"])
@@ -120,7 +120,6 @@ def test_panels_cover_the_result_once(target, a_shape, b_shape, layout, monkeypa
     arrays = [target.put(x).array for x in (a, b, out)]
     whole = target.call(matmill.plan, *arrays, beta=3).scratch_bytes
     monkeypatch.setattr(Problem, "scratch_limit", whole * 9 // 10)
-    choose_for_gpu.cache_clear()
     plan = target.call(matmill.plan, *arrays, alpha=2, beta=3)
     assert "panels" in str(plan)
     assert 0 < plan.scratch_bytes < whole

@@ -23,12 +23,12 @@ from support import (
 )
 
 import matmill
-from matmill.devices import cuda
-from matmill.devices.cpu import Cpu
-from matmill.devices.cuda import link
-from matmill.devices.emulator import open_emulator
-from matmill.execute import placement, progress, staging
-from matmill.execute.views import ViewLibrary
+from matmill.run import placement, progress, staging
+from matmill.run.views import ViewLibrary
+from matmill.runtime import cuda
+from matmill.runtime.cpu import Cpu
+from matmill.runtime.cuda import link
+from matmill.runtime.emulator import open_emulator
 
 pytestmark = pytest.mark.emulator
 
@@ -184,7 +184,7 @@ def test_runs_count_toward_starting_cuda_and_plans_do_not(gpu, worthwhile, monke
 def test_tiny_jobs_never_start_cuda():
     script = """
         import sys, numpy, matmill
-        from matmill.execute import placement
+        from matmill.run import placement
         placement._START_SECONDS = 1e-9
         for n in (4, 16, 32):
             matmill.matmul(numpy.ones((n, n), "int32"), numpy.ones((n, n), "int32"))

@@ -7,8 +7,8 @@ import pytest
 from support import assert_product, random_operands, random_values
 
 import matmill
-from matmill.devices.cuda import open_gpu
-from matmill.execute import staging
+from matmill.run import staging
+from matmill.runtime.cuda import open_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def test_many_threads():
 
 
 def test_the_pool_keeps_some_memory_and_no_more():
-    from matmill.devices.cuda.pool import spare
+    from matmill.runtime.cuda.pool import spare
 
     device = open_gpu(0)
     for size in (2 * device.kept_bytes, 1 << 20):

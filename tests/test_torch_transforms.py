@@ -183,7 +183,7 @@ def test_a_compiled_call_follows_its_options(torch, compiled):
 
 def test_a_strategys_settings_reach_the_operator(torch):
     from matmill.api import _parse
-    from matmill.integrations.torch_options import decode, encode
+    from matmill.frameworks.torch_options import decode, encode
 
     strategy = matmill.strategies.HostLoop(inner=General(splits=2))
     options = _parse(None, {"strategy": strategy})[2]

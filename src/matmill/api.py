@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, Unpack
 
-from matmill import execute
+from matmill import run
 from matmill.dtypes import Casting
 from matmill.errors import format_bytes, format_seconds
-from matmill.execute.job import Job
-from matmill.execute.pairs import Pairs
-from matmill.integrations import multiply, multiply_each
+from matmill.frameworks import multiply, multiply_each
 from matmill.options import KEYWORDS, Options, Scalars, parse_options, parse_scalars
+from matmill.run.job import Job
+from matmill.run.pairs import Pairs
 from matmill.strategies import Strategy
 
 _ONE, _ZERO = 1, 0
@@ -109,7 +109,7 @@ def plan(
     **options: Unpack[MatmulOptions],
 ) -> Plan:
     """What `matmul` would do with the same arguments. Print it to see why; call it to run it."""
-    job = execute.plan(a, b, single_out(out), *_parse(out, options)).current
+    job = run.plan(a, b, single_out(out), *_parse(out, options)).current
     return Plan(job, (a, b, out), {**options, "device": job.device_name})
 
 

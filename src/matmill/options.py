@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from matmill.arrays import as_dtype
-from matmill.devices import check_name
 from matmill.dtypes import Casting, DType, check_modulus
 from matmill.errors import format_bytes
 from matmill.planner import find_strategy
+from matmill.runtime import check_name
 from matmill.strategies import Strategy
 
 Scalars: TypeAlias = tuple[Any, Any] | None  # alpha and beta, or None for 1 and 0.

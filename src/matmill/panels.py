@@ -57,7 +57,7 @@ class Panels:
         return math.prod(self.shape(side))
 
     def visited(self, side: int) -> int:
-        """An array's elements, which are gone through again for each cut of an axis that it lacks."""
+        """An array's elements, counted again for each cut of an axis that it lacks."""
         spans, own = enumerate(zip(self.sizes, self.cuts, strict=True)), self.axes[side]
         return math.prod([size if axis in own else cuts for axis, (size, cuts) in spans])
 
@@ -117,6 +117,6 @@ class Panels:
         )
 
     def hops(self, side: int, strides: Sequence[int]) -> list[int]:
-        """From one panel to the next, along each axis that is cut, of an array with these strides."""
+        """From one of an array's panels to the next, along each axis that is cut."""
         pairs = zip(self.axes[side], strides, strict=True)
         return [self.steps[i] * stride for i, stride in pairs if i is not None and self.cuts[i] > 1]

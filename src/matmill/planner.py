@@ -15,29 +15,29 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from matmill import strategies
-from matmill.devices.cpu import Cpu
-from matmill.devices.program import Gpu
+from matmill.cpu.compiled import CompiledStrategy
 from matmill.dtypes import DType, is_device_dtype
 from matmill.errors import format_bytes
-from matmill.panels import OUT, A, B, Panels
-from matmill.problem import ALWAYS_ALLOWED_SCRATCH, Matrices, Problem, Shape, alignment_of
-from matmill.strategies.base import (
-    ClassicStrategy,
-    CpuStrategy,
-    KernelStrategy,
-    Program,
-    Strategy,
-    UnsuitableError,
-)
-from matmill.strategies.cpu.compiled import CompiledStrategy
-from matmill.strategies.spec import Sizes, Spec, sizes_of, spec_of
-from matmill.strategies.tuned import (
+from matmill.kernels.spec import Sizes, Spec, sizes_of, spec_of
+from matmill.kernels.tuned import (
     Candidate,
     Family,
     TunedStrategy,
     call_seconds,
     family_of,
     host_seconds,
+)
+from matmill.panels import OUT, A, B, Panels
+from matmill.problem import ALWAYS_ALLOWED_SCRATCH, Matrices, Problem, Shape, alignment_of
+from matmill.runtime.cpu import Cpu
+from matmill.runtime.program import Gpu
+from matmill.strategy import (
+    ClassicStrategy,
+    CpuStrategy,
+    KernelStrategy,
+    Program,
+    Strategy,
+    UnsuitableError,
 )
 
 S = TypeVar("S", bound=Strategy)

@@ -15,9 +15,9 @@ import numpy as np
 from support import CLASSIC, STAGED, Refused, product_dtype
 
 import matmill
+from matmill.cpu.compiled import CompiledStrategy
 from matmill.dtypes import DEVICE_DTYPES, HALVES, is_integer
-from matmill.strategies.base import CpuStrategy
-from matmill.strategies.cpu.compiled import CompiledStrategy
+from matmill.strategy import CpuStrategy
 from stress import say
 from stress.products import Product, Trial
 

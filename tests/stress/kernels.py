@@ -14,9 +14,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from support import CLASSIC, EMULATOR, Refused, Target
 
-from matmill.devices.cuda import open_gpu
+from matmill.kernels.tensor_core import residues
+from matmill.runtime.cuda import open_gpu
 from matmill.strategies import Fused, General, Mma, Outer, PerMatrix, Skinny, Tiny, Wgmma
-from matmill.strategies.tensor_core import residues
 from stress import say
 from stress.products import Product, Trial
 
@@ -131,9 +131,9 @@ class _ExactTarget(Target):
 def _watched_gpu():
     from cuda.bindings import driver
 
-    from matmill.devices.cuda import compiler
-    from matmill.devices.cuda.device import Allocation, CudaDevice
-    from matmill.devices.cuda.status import check
+    from matmill.runtime.cuda import compiler
+    from matmill.runtime.cuda.device import Allocation, CudaDevice
+    from matmill.runtime.cuda.status import check
 
     def allocate(device, size, stream):
         """Never freed, so that no scratch is one that an earlier kernel has filled."""

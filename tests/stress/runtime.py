@@ -14,8 +14,8 @@ import numpy as np
 from support import STAGED, assert_product, random_values, to_numpy
 
 import matmill
-from matmill.devices.cuda import open_gpu
-from matmill.execute.jobs import JOBS
+from matmill.run.jobs import JOBS
+from matmill.runtime.cuda import open_gpu
 from matmill.strategies import General, Mma, Streams, Wgmma
 from stress import say
 from stress.products import Product, Trial
@@ -111,7 +111,7 @@ def _usage(place):
         import cupy
         from cuda.bindings import driver
 
-        from matmill.devices.cuda.status import check
+        from matmill.runtime.cuda.status import check
 
         cupy.cuda.Device().synchronize()
         pool = open_gpu(0)._pool

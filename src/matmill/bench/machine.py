@@ -19,10 +19,10 @@ import matmill
 from matmill.bench.libraries import LIBRARIES, Holder, Peer
 from matmill.bench.operands import full_range
 from matmill.bench.timing import THOROUGH, Contender, describe, race
-from matmill.devices import check_name, gpu_index
-from matmill.devices.cpu import this_cpu
-from matmill.devices.cuda import open_gpu
 from matmill.errors import DeviceError
+from matmill.runtime import check_name, gpu_index
+from matmill.runtime.cpu import this_cpu
+from matmill.runtime.cuda import open_gpu
 
 
 @dataclass(frozen=True)

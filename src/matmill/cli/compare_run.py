@@ -17,7 +17,7 @@ from matmill.cli.compare_report import Record, records_of, show_matrices
 from matmill.cli.output import note
 from matmill.dtypes import DEVICE_DTYPES, FLOAT32, DType
 from matmill.problem import Shape
-from matmill.strategies.base import CpuStrategy, Strategy
+from matmill.strategy import CpuStrategy, Strategy
 
 _SIZE, _EMULATOR_SIZE = 512, 32
 

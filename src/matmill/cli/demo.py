@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 import matmill
 from matmill.cli.output import WRONG_PRODUCT, note, print_table, side_by_side
-from matmill.devices import check_name
-from matmill.devices.cuda import open_gpu
 from matmill.errors import DeviceError, format_seconds
+from matmill.runtime import check_name
+from matmill.runtime.cuda import open_gpu
 
 _SIDE, _EMULATOR_SIDE, _GPU_SIDE = 1000, 100, 10_000
 

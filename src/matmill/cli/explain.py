@@ -21,17 +21,17 @@ from matmill.cli.inputs import (
     named_dtype,
     readings_of,
 )
-from matmill.devices import cards, gpu_index
-from matmill.devices.cpu import Cpu, this_cpu
-from matmill.devices.cuda import open_gpu
-from matmill.devices.program import Gpu
 from matmill.dtypes import FLOAT32
 from matmill.errors import format_bytes, format_seconds
-from matmill.execute.job import Job, Request, make_request
-from matmill.execute.on_cpu import CpuJob
 from matmill.options import Options, Scalars
 from matmill.planner import choose_for_gpu, losers, search
 from matmill.problem import ArraySpec, Problem
+from matmill.run.job import Job, Request, make_request
+from matmill.run.on_cpu import CpuJob
+from matmill.runtime import cards, gpu_index
+from matmill.runtime.cpu import Cpu, this_cpu
+from matmill.runtime.cuda import open_gpu
+from matmill.runtime.program import Gpu
 
 
 def explain(
@@ -107,7 +107,7 @@ class _PaperJob(Job):
 
 
 def _facts(device: str) -> Gpu | Cpu:
-    from matmill.devices.emulator import Emulator
+    from matmill.runtime.emulator import Emulator
 
     if device == "cpu":
         return this_cpu()
@@ -115,7 +115,7 @@ def _facts(device: str) -> Gpu | Cpu:
 
 
 def _floors(problem: Problem, facts: Gpu | Cpu) -> Iterator[str]:
-    from matmill.strategies.floors import floors
+    from matmill.floors import floors
 
     small, full = (floors(problem, facts, full_range=hard) for hard in (False, True))
     size = format_bytes(problem.stored_bytes)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import matmill
 from matmill.cli.output import print_table
-from matmill.devices import cuda
-from matmill.devices.cache import cache_folder
-from matmill.devices.cpu import this_cpu
 from matmill.errors import DeviceError, format_bytes
+from matmill.runtime import cuda
+from matmill.runtime.cache import cache_folder
+from matmill.runtime.cpu import this_cpu
 
 # By the start of a distribution's name: some end in their CUDA version, and two may be there.
 _PACKAGES = (
@@ -44,9 +44,9 @@ def info() -> None:
 def _gpus() -> Iterator[tuple[str, str]]:
     try:
         cuda.require_packages()
-        from matmill.devices.cuda import compiler
-        from matmill.devices.cuda.device import gpu_count
-        from matmill.devices.cuda.status import driver_version
+        from matmill.runtime.cuda import compiler
+        from matmill.runtime.cuda.device import gpu_count
+        from matmill.runtime.cuda.status import driver_version
 
         yield "nvrtc", f"{compiler.version()} ({compiler.location()})"
         count = gpu_count()
@@ -64,7 +64,7 @@ def _gpus() -> Iterator[tuple[str, str]]:
 
 
 def _emulator() -> str:
-    from matmill.devices.emulator import find_compiler
+    from matmill.runtime.emulator import find_compiler
 
     try:
         return f"compiles with {' '.join(find_compiler())}"

@@ -15,15 +15,15 @@ from typer import Option
 
 from matmill import files
 from matmill.cli.output import note
-from matmill.devices import check_name
-from matmill.devices.cuda import open_gpu
 from matmill.dtypes import DEVICE_DTYPES, DType, is_integer
 from matmill.errors import DeviceError
 from matmill.files import source
 from matmill.files.cells import DecimalMark, converted
 from matmill.files.grid import Margins
 from matmill.problem import Shape, result_shape
-from matmill.strategies.base import CpuStrategy, Strategy
+from matmill.runtime import check_name
+from matmill.runtime.cuda import open_gpu
+from matmill.strategy import CpuStrategy, Strategy
 
 Decimal = Annotated[
     str | None,

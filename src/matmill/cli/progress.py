@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from matmill.execute.progress import reporting_to
+from matmill.run.progress import reporting_to
 
 _QUIET_SECONDS = 1.0
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from matmill import strategies
-from matmill.devices.program import Gpu
 from matmill.dtypes import DEVICE_DTYPES
-from matmill.execute.job import make_request
+from matmill.kernels.tuned import Candidate, TunedStrategy, candidates
 from matmill.options import DEFAULTS
 from matmill.problem import ArraySpec, Problem
-from matmill.strategies.base import UnsuitableError
-from matmill.strategies.tuned import Candidate, TunedStrategy, candidates
+from matmill.run.job import make_request
+from matmill.runtime.program import Gpu
+from matmill.strategy import UnsuitableError
 
 _TYPES = ("float16",) * 4 + ("float32",) * 4 + ("int32", "int8", "float64") * 2
 _RARE_TYPES = ("bool", "int16", "int64", "int64", "complex64", "complex64", "complex128")

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matmill import planner
-from matmill.devices.rates import Rates
-from matmill.strategies.spec import sizes_of, spec_of
-from matmill.strategies.tuned import call_seconds, host_seconds
+from matmill.kernels.spec import sizes_of, spec_of
+from matmill.kernels.tuned import call_seconds, host_seconds
+from matmill.runtime.rates import Rates
 from matmill.tuning.cases import Timings, name_of
 
 _NAMES = [field.name for field in dataclasses.fields(Rates)]

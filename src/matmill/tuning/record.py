@@ -12,11 +12,11 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import matmill
-from matmill.devices.cuda import compiler, current_gpu, open_gpu
-from matmill.devices.cuda.stopwatch import time_on
-from matmill.devices.program import CALL, Gpu
+from matmill.runtime.cuda import compiler, current_gpu, open_gpu
+from matmill.runtime.cuda.stopwatch import time_on
+from matmill.runtime.program import CALL, Gpu
 from matmill.strategies import Cublas, General
-from matmill.strategies.base import Program, UnsuitableError
+from matmill.strategy import Program, UnsuitableError
 from matmill.tuning.cases import Case, Timings
 
 _POOL_BYTES = 2 << 30

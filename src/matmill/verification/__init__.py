@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from matmill.arrays import as_dtype
+from matmill.cpu.fork_gate import between_forks
 from matmill.dtypes import (
     accumulator,
     check_modulus,
@@ -17,7 +18,6 @@ from matmill.dtypes import (
     result_dtype,
 )
 from matmill.problem import Shape, result_shape
-from matmill.strategies.cpu.fork_gate import between_forks
 from matmill.verification.host import to_host
 from matmill.verification.mistakes import Diagnosis, diagnose, likeliest_tf32
 from matmill.verification.patterns import find_pattern

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from matmill.arrays.numpy_arrays import NUMPY
-from matmill.devices.cuda import open_gpu
-from matmill.execute.operands import Operands
+from matmill.run.operands import Operands
+from matmill.runtime.cuda import open_gpu
 from matmill.verification.reference import Array
 
 

@@ -14,12 +14,12 @@ import numpy as np
 from matmill.arrays import LIBRARIES
 from matmill.arrays.foreign import View
 from matmill.bench.machine import cpu_model
-from matmill.devices import gpu_index
-from matmill.devices.cpu import Cpu, this_cpu
-from matmill.devices.cuda import open_gpu
-from matmill.devices.program import Gpu, Kernel
-from matmill.execute.views import VIEWS, ViewLibrary
 from matmill.problem import ArraySpec
+from matmill.run.views import VIEWS, ViewLibrary
+from matmill.runtime import gpu_index
+from matmill.runtime.cpu import Cpu, this_cpu
+from matmill.runtime.cuda import open_gpu
+from matmill.runtime.program import Gpu, Kernel
 from matmill.verification.reference import Array
 
 _POISON = 0xFF  # NaN in every float type.
@@ -105,12 +105,12 @@ class GpuArena(Arena):
         self._device.synchronize(_STREAM)
 
     def poison(self, target: Any) -> None:
-        from matmill.devices.cuda.stopwatch import fill
+        from matmill.runtime.cuda.stopwatch import fill
 
         fill(self._device, target.pointer, _POISON, target.spec.nbytes, _STREAM)
 
     def compile_ahead(self, kernels: Iterable[Kernel]) -> None:
-        from matmill.devices.cuda.compiler import cubin
+        from matmill.runtime.cuda.compiler import cubin
 
         seen = set()
         pool = ThreadPoolExecutor(this_cpu().threads)  # NVRTC lets go of the interpreter's lock.
@@ -124,7 +124,7 @@ class GpuArena(Arena):
             pool.shutdown(cancel_futures=True)
 
     def _time(self, work: Callable[[], object]) -> float:
-        from matmill.devices.cuda.stopwatch import time_on
+        from matmill.runtime.cuda.stopwatch import time_on
 
         return time_on(self._device, _STREAM, work)
 

@@ -15,12 +15,12 @@ from matmill.bench.compare.arenas import Arena
 from matmill.bench.compare.cases import Case
 from matmill.bench.compare.judges import SampleJudge, WholeJudge, is_within_a_schemes_bound
 from matmill.bench.timing import describe
-from matmill.devices.program import Kernel
 from matmill.dtypes import is_integer
 from matmill.errors import format_seconds
-from matmill.execute.job import Job
+from matmill.floors import floors
+from matmill.run.job import Job
+from matmill.runtime.program import Kernel
 from matmill.strategies import Strategy
-from matmill.strategies.floors import floors
 from matmill.verification.reference import Array
 
 

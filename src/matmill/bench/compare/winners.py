@@ -10,8 +10,8 @@ from typing import NamedTuple
 from matmill.bench.compare.arenas import Arena
 from matmill.bench.compare.cases import Case, random_values
 from matmill.bench.compare.contest import Contest
-from matmill.devices.program import Kernel
 from matmill.dtypes import DType
+from matmill.runtime.program import Kernel
 from matmill.strategies import Strategy
 
 BATCHES = tuple(10**power for power in range(7))

@@ -12,7 +12,7 @@ from matmill.bench.machine import Machine
 from matmill.bench.operands import Operands
 from matmill.bench.trial import Call, Trial, our_product, peer_product, product_trial
 from matmill.bench.workloads import Workload
-from matmill.devices.cpu import this_cpu
+from matmill.runtime.cpu import this_cpu
 
 
 @contextmanager

@@ -17,9 +17,9 @@ from matmill.bench.operands import Operands
 from matmill.bench.timing import FAR_BEHIND
 from matmill.bench.trial import Call, Trial, our_product, product_trial
 from matmill.bench.workloads import Workload
-from matmill.devices.cpu import share_out, this_cpu
 from matmill.dtypes import DType
 from matmill.errors import format_seconds
+from matmill.runtime.cpu import share_out, this_cpu
 
 _SLOW_SECONDS = 1.0
 # After a product this long, BLAS's threads spin, and would slow the threads that feed the GPU.

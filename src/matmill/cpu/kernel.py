@@ -1,0 +1,67 @@
+"""What identifies a compiled kernel, and what it is told of a problem."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from matmill.cpu.layouts import Array
+from matmill.dtypes import DType
+from matmill.problem import Problem
+
+T = TypeVar("T")
+
+LONGEST_SIDE = 32  # Of a tiny matrix.
+
+
+class Sizes(NamedTuple, Generic[T]):
+    """Strides are in elements. `run` and the steps are those of the last batch axis."""
+
+    m: T
+    n: T
+    k: T
+    a_row: T
+    a_col: T
+    a_step: T
+    b_row: T
+    b_col: T
+    b_step: T
+    out_row: T
+    out_col: T
+    out_step: T
+    modulus: T
+    run: T
+
+
+NOTHING_PINNED: Sizes[int | None] = Sizes(*[None] * len(Sizes._fields))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel, its types, and those sizes that are compiled in."""
+
+    name: str  # A module of `kernels`, and after a dot its variant.
+    a: DType
+    b: DType
+    dtype: DType
+    out: DType
+    pinned: Sizes[int | None] = NOTHING_PINNED
+
+
+def sizes_of(problem: Problem) -> Sizes[int]:
+    strides = (
+        stride
+        for x in (problem.a, problem.b, problem.out)
+        for stride in (x.row_stride, x.col_stride, x.batch_strides[-1])
+    )
+    shape = problem.m, problem.n, problem.k
+    return Sizes._make((*shape, *strides, problem.modulus, problem.batch[-1]))
+
+
+def layout_of(problem: Problem) -> Array:
+    """The sizes; then the length and the three strides of each batch axis, from the last."""
+    strides = (x.batch_strides for x in (problem.a, problem.b, problem.out))
+    axes = reversed(list(zip(problem.batch, *strides, strict=True)))
+    return np.array([*sizes_of(problem), *(n for axis in axes for n in axis)], np.int64)

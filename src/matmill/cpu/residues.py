@@ -1,0 +1,40 @@
+"""Arithmetic modulo any m below 2**63, on whole arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from matmill.cpu.layouts import Array
+
+_BLOCK = 8192  # Elements whose temporaries stay in the cache.
+
+
+def combine(
+    terms: Sequence[tuple[int, Array]], modulus: int, out: Array, *, centred: bool = False
+) -> Array:
+    """The sum of `weight * array` over `terms`, in [0, modulus) or else `centred` on zero.
+
+    Elements are cut into halves of 32 bits. The quotient is then small enough for floats to find
+    it, and the remainder is right although its terms wrap. `out` may be one of the arrays.
+    """
+    arrays = [array for _, array in terms]
+    weights = [(weight % modulus, (weight << 32) % modulus) for weight, _ in terms]
+    types = [np.uint64 if x.dtype == np.uint64 else np.int64 for x in arrays]
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    access: Any = [*[["readonly"]] * len(arrays), ["writeonly"]]
+    with np.nditer(
+        [*arrays, out], flags, access, [*types, np.int64], casting="unsafe", buffersize=_BLOCK
+    ) as blocks:
+        for *values, result in blocks:
+            total, quotient = np.zeros(result.size, np.int64), np.zeros(result.size)
+            for array, x, both in zip(arrays, values, weights, strict=True):
+                halves = (x & 0xFFFF_FFFF, x >> 32) if array.itemsize == 8 else (x,)
+                for half, weight in zip(halves, both, strict=False):
+                    total += half.view(np.int64) * weight
+                    quotient += half.view(np.int64) * (weight / modulus)
+            total -= np.rint(quotient).astype(np.int64) * modulus
+            result[...] = total if centred else total + (total >> 63 & modulus)
+    return out

@@ -1,0 +1,82 @@
+"""Sends a call to the operators when PyTorch must see it: for autograd, a transform or a trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from matmill.arrays import library_of, torch_private
+from matmill.arrays.numpy_arrays import NUMPY
+from matmill.arrays.torch_arrays import TORCH, needs_gradient
+from matmill.arrays.torch_checks import check_meaning, keeps_its_class
+from matmill.frameworks import torch_ops
+from matmill.frameworks.torch_options import encode
+from matmill.options import Options, Scalars
+from matmill.run.operands import Operands
+
+
+def is_needed(arrays: Sequence[Any]) -> bool:
+    tensors = [x for x in arrays if isinstance(x, torch.Tensor)]
+    if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)):
+        return True
+    kinds = set(map(type, tensors))
+    return (
+        torch_ops.is_traced()
+        or torch_ops.is_transformed()
+        or torch_private.FakeTensor in kinds
+        or any(map(keeps_its_class, kinds))
+        or any(map(attrgetter("is_meta"), tensors))
+        or any(map(torch_private.is_batched_gradient, tensors))
+    )
+
+
+def multiply(
+    a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options | str
+) -> Any:
+    """Dynamo gives the options as text, since it cannot trace their parsing."""
+    alpha, beta = map(_python_number, scalars) if scalars else (1, 0)
+    x, y = _as_tensor(a), _as_tensor(b)
+    if isinstance(alpha, int) and abs(alpha) >= 2**63 and (x.is_floating_point() or x.is_complex()):
+        alpha = float(alpha)  # An operator's integers have 64 bits.
+    if stream is not None and (torch_ops.is_traced() or torch_private.is_in_torch_func()):
+        raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
+    if out is not None:
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"out must be a tensor here, and not a {type(out).__name__}")
+        check_meaning(out)
+        if any(map(needs_gradient, (x, y, out))):
+            raise RuntimeError(
+                "out= cannot be used where a tensor requires a gradient: use the result instead"
+            )
+    with contextlib.nullcontext() if stream is None else _on_stream(stream, x, y):
+        if out is None and not isinstance(options, str):
+            return torch_ops.product(x, y, alpha, options)
+        text = options if isinstance(options, str) else encode(options)
+        if out is None:
+            return torch_ops.recorded_product(x, y, alpha, text)
+        torch_ops.product_into(x, y, out, alpha, beta, text)
+    return out
+
+
+def _on_stream(stream: Any, *tensors: Any) -> contextlib.AbstractContextManager[Any]:
+    return Operands([x.detach() for x in tensors], ()).opened(stream)
+
+
+def _as_tensor(array: Any) -> Any:
+    if isinstance(array, torch.Tensor):
+        check_meaning(array)
+        return array
+    if library_of(array) is not NUMPY:
+        raise TypeError(f"PyTorch cannot record a {type(array).__name__}: make it a tensor first")
+    return TORCH.from_numpy(NUMPY.plain(array).copy())
+
+
+def _python_number(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, (int, float, complex)) else float(value)

@@ -1,0 +1,164 @@
+"""How long kernels take. A variant works out its terms once, and sizes then go through them.
+
+Terms are in seconds. Things that happen together are joined by `overlapped`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from matmill.dtypes import DType, accumulator
+from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.tuned import call_seconds, host_seconds
+from matmill.runtime.program import Gpu
+
+_MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
+
+
+def overlapped(first: float, second: float, third: float = 0.0, fourth: float = 0.0) -> float:
+    """The longest, and more where another comes close to it."""
+    total: float = (first**4 + second**4 + third**4 + fourth**4) ** 0.25
+    return total
+
+
+def multiplies_per_clock(dtype: DType, gpu: Gpu, *, on_tensor_cores: bool = False) -> float:
+    """An SM's peak. Only float64 can use tensor cores with no cutting into limbs or pieces."""
+    rates, sums = gpu.rates, accumulator(dtype)
+    if sums.kind not in "fc":
+        return rates.int32_lanes / _MULTIPLIES_IN_A_PRODUCT.get(sums.name, 1)
+    double = rates.float64_tensor_lanes if on_tensor_cores else rates.float64_lanes
+    lanes = double if sums.char in "dD" else rates.float32_lanes
+    return lanes / 4 if sums.kind == "c" else lanes
+
+
+def least_multiply_seconds(spec: Spec) -> float:
+    """On ordinary cores."""
+    gpu = spec.gpu
+    return 1 / (multiplies_per_clock(spec.sum_dtype, gpu) * gpu.multiprocessors * gpu.clock)
+
+
+@dataclass(slots=True)
+class Traffic:
+    """The time that memory takes, for each stored element of a, b and out."""
+
+    a: float
+    b: float
+    out: float
+    cached: float  # Up to this time, the arrays stay in the L2 cache from call to call.
+    l2_speedup: float
+    reread: float  # A broadcast matrix that takes longer is read again for each product.
+
+    @classmethod
+    def of(
+        cls, spec: Spec, factor: float, sizes: tuple[float, float, float] | None = None
+    ) -> Traffic:
+        """`sizes` are the bytes for each element, where those are not its own."""
+        gpu = spec.gpu
+        each, (a, b, out) = factor / gpu.bandwidth, sizes or [x.dtype.itemsize for x in spec[:3]]
+        l2 = gpu.l2_bytes * each
+        return cls(a * each, b * each, out * each, l2 / 2, gpu.rates.l2_speedup, l2)
+
+    def seconds(self, sizes: Sizes) -> float:
+        m, n, k, count, a_count, b_count = sizes
+        a, b = m * k * self.a, n * k * self.b
+        total = count * m * n * self.out
+        total += a * (count if a > self.reread else a_count)
+        total += b * (count if b > self.reread else b_count)
+        return total if total > self.cached else total / self.l2_speedup
+
+
+@dataclass(slots=True)
+class TiledCost:
+    """Blocks each sum a tile of the result, a step of K at a time, and K may be split among them.
+
+    An SM is bound by the instructions that it issues, by the latency of one block, or by its
+    loads from the L2 cache; and the card by its memory.
+    """
+
+    spec: Spec
+    tile: tuple[int, int, int]  # Along M, N and K.
+    resident: int  # Blocks that the card holds at once.
+    traffic: Traffic
+    step_clocks: float  # Issuing.
+    tile_clocks: float
+    step_latency: float
+    tile_latency: float
+    line_bytes: tuple[float, float]  # Loaded in a step, for each line of A and of B in the tile.
+    splits: int | None = None  # If they were asked for.
+    longest_split: int = 1 << 62  # Of K. Past it, K is split whatever was asked.
+    matrices: int = 1  # That share a block.
+    cluster: tuple[int, int] = (1, 1)
+    launches: int = 1
+    packing: tuple[float, float, float] = (0.0, 0.0, 0.0)  # Once, and for an element of A and of B.
+    slowdown: float = 1.0
+    _terms: tuple[float, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        gpu, rates = self.spec.gpu, self.spec.gpu.rates
+        clocks = self.step_clocks, self.tile_clocks, self.step_latency, self.tile_latency
+        loads = (x / rates.l2_bytes_per_clock for x in self.line_bytes)
+        self._terms = (
+            *(x / gpu.clock for x in (*clocks, *loads)),
+            rates.launch_seconds + self.packing[0],
+            rates.split_k_traffic * self.spec.sum_dtype.itemsize / gpu.bandwidth,
+            host_seconds(rates, self.launches),
+        )
+
+    def tiles(self, m: int, n: int, count: int) -> int:
+        """With clusters made whole."""
+        (rows, cols, _), (down, across) = self.tile, self.cluster
+        clusters = -(-count // self.matrices) * -(-m // (rows * down)) * -(-n // (cols * across))
+        return clusters * down * across
+
+    def split_counts(self, tiles: int, k: int) -> list[int]:
+        """What was asked for; or no split, and those that fill the card or a share of it."""
+        fewest = -(-k // self.longest_split)
+        if self.splits:
+            return [max(fewest, self.splits)]
+        filling = min(self.resident // tiles, k // self.tile[2])
+        if filling <= fewest:
+            return [fewest]
+        return [fewest, *[x for x in (filling, filling // 2, filling // 4) if x > fewest]]
+
+    def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
+        m, n, k, count, a_count, b_count = sizes
+        step, tile, step_wait, tile_wait, a_line, b_line, serial, partial, host = self._terms
+        rows, cols, depth = self.tile
+        gpu = self.spec.gpu
+        tiles, moving = self.tiles(m, n, count), self.traffic.seconds(sizes)
+        loading = (m if m < rows else rows) * a_line + (n if n < cols else cols) * b_line
+        serial += k * (a_count * m * self.packing[1] + b_count * n * self.packing[2])
+        estimates = []
+        for splits in self.split_counts(tiles, k):
+            steps = -(-k // (splits * depth))
+            blocks = tiles * -(-k // (steps * depth))
+            rounds, waves = -(-blocks // gpu.multiprocessors), -(-blocks // self.resident)
+            issuing, waiting = (
+                rounds * (steps * step + tile),
+                waves * (steps * step_wait + tile_wait),
+            )
+            device = serial + self.slowdown * overlapped(
+                issuing, waiting, rounds * steps * loading, moving
+            )
+            if blocks > tiles:
+                device += gpu.rates.split_k_seconds + blocks // tiles * count * m * n * partial
+            call = call_seconds(host + (blocks > tiles) * gpu.rates.host_launch, device)
+            estimates.append((call, device, splits))
+        return estimates
+
+
+@dataclass(slots=True)
+class StreamingCost:
+    """One launch, whose work is spread evenly over the card whatever the shape."""
+
+    gpu: Gpu
+    traffic: Traffic
+    result_clocks: float
+    multiply_clocks: float
+
+    def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
+        gpu, results = self.gpu, sizes.matrices * sizes.m * sizes.n
+        clocks = results * (self.result_clocks + sizes.k * self.multiply_clocks)
+        issuing = clocks / (gpu.multiprocessors * gpu.clock)
+        device = gpu.rates.launch_seconds + overlapped(issuing, self.traffic.seconds(sizes))
+        return [(call_seconds(host_seconds(gpu.rates, 1), device), device, 1)]

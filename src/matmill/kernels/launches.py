@@ -1,0 +1,109 @@
+"""The Python side of problem.cuh and epilogue.cuh, which every kernel strategy shares."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from matmill.dtypes import accumulator, scaling_dtype
+from matmill.kernels.spec import Spec
+from matmill.problem import Problem, ceil_div, round_up
+from matmill.runtime.program import Constant, Kernel, Launch, int64s
+
+MOST_BLOCKS = 2**31 - 1
+SPLITS = range(1, 65537)
+
+_COMBINE_THREADS = 256
+
+
+def power_of_two_from(x: int) -> int:
+    """The least that is at least x."""
+    return 1 << max(0, x - 1).bit_length()
+
+
+def check_setting(name: str, value: Any, allowed: Any) -> None:
+    if value is not None and (value not in allowed or not isinstance(value, int | tuple)):
+        choices = f"{allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else list(allowed)
+        raise ValueError(f"{name}={value!r} is not possible: use {choices}, or None")
+
+
+def make_kernel(
+    source: Path,
+    spec: Spec,
+    threads: int,
+    constants: Mapping[str, Constant],
+    *,
+    out_width: int = 1,
+    is_split: bool = False,
+) -> Kernel:
+    """One that takes a Problem, and stores by epilogue.cuh in runs of up to `out_width`."""
+    common = scaling_dtype(spec.dtype, spec.out.dtype)
+    shared: dict[str, Constant] = {
+        "A": spec.a.dtype,
+        "B": spec.b.dtype,
+        "Out": spec.out.dtype,
+        "Result": "int64" if spec.is_modular else spec.dtype,
+        "Accumulator": spec.sum_dtype,
+        "Common": common,
+        "Scale": accumulator(common),
+        "MODULAR": spec.is_modular,
+        # Partial sums are not scaled, so one kernel serves with and without.
+        "HAS_ALPHA": spec.has_alpha and not is_split,
+        "HAS_BETA": spec.has_beta and not is_split,
+        "BATCH_RANK": spec.batch_rank,
+        "SPLIT_K": is_split,
+        "OUT_WIDTH": 1 if is_split else spec.out.vector_width(out_width),
+        "THREADS": threads,
+    }
+    return Kernel(source, tuple({**shared, **constants}.items()))
+
+
+def problem_struct(p: Problem, splits: int = 1, split_length: int = 0) -> bytes:
+    """`Problem` in problem.cuh."""
+    a, b, out = p.a, p.b, p.out
+    return int64s(
+        p.m, p.n, p.k, p.count, splits, split_length or p.k, *p.batch,
+        a.row_stride, a.col_stride, *a.batch_strides, a.end,
+        b.row_stride, b.col_stride, *b.batch_strides, b.end,
+        out.row_stride, out.col_stride, *out.batch_strides, out.end,
+    )  # fmt: skip
+
+
+class SplitK:
+    """K in at most `wanted` parts, each a whole number of steps, which other blocks sum."""
+
+    __slots__ = ("combine", "count", "problem_struct", "scratch_bytes")
+
+    def __init__(self, p: Problem, spec: Spec, wanted: int, step: int) -> None:
+        length = step * -(-p.k // (wanted * step)) or step
+        self.count = -(-p.k // length) or 1
+        self.problem_struct = problem_struct(p, self.count, length)
+        self.scratch_bytes = 0  # For the partial sums, which lie at the start of the scratch.
+        self.combine: tuple[Launch, ...] = ()  # The launch that adds them.
+        if self.count > 1:
+            results, lanes = p.count * p.m * p.n, 32 if self.count > 32 else 1
+            kernel, size = _combine_kernel(spec, lanes)
+            blocks = ceil_div(results * lanes, _COMBINE_THREADS)
+            self.scratch_bytes = round_up(self.count * results * size, 256)
+            self.combine = (Launch(kernel, blocks, _COMBINE_THREADS, (self.problem_struct,)),)
+
+
+@functools.lru_cache(1024)
+def _combine_kernel(spec: Spec, lanes: int) -> tuple[Kernel, int]:
+    """With the size of a partial sum. It reads no operand, so one serves every type of those."""
+    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype, "LANES": lanes}
+    source = Path(__file__).with_name("combine.cu")
+    return make_kernel(source, spec, _COMBINE_THREADS, constants), spec.sum_dtype.itemsize
+
+
+def persistent_blocks(p: Problem, rows: int, cols: int, tiles: int, resident: int) -> int:
+    """How many blocks should take tiles in turn, so that none gets only a batch's edge tiles."""
+    if tiles < 8 * resident:
+        return min(tiles, resident)
+    each_matrix = ceil_div(p.m, rows) * ceil_div(p.n, cols)
+    if each_matrix > resident or not (p.m % rows or p.n % cols):
+        return resident
+    return next(n for n in range(resident, 0, -1) if math.gcd(n, each_matrix) == 1)

@@ -1,0 +1,117 @@
+"""A product without its sizes, which is planned once, and the sizes that are left."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from matmill.dtypes import WIDE, DType, accumulator
+from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Matrices, Problem
+from matmill.runtime.program import Gpu
+
+LONGEST_EXACT_SIZE = 40
+
+
+class Layout(NamedTuple):
+    """How an array lies in memory. A line is a row, or a column where `by_rows` is false."""
+
+    dtype: DType
+    by_rows: bool
+    alignment: int  # Bytes that divide the start of each line, up to 32; 0 if lines have gaps.
+    length_divisor: int  # The largest power of two, up to a vector's, that divides a line.
+    is_pitched: bool  # Whole lines at forward strides, with no overlap: TMA and cuBLAS read it.
+    is_scattered: bool  # Each element lies in a sector of its own.
+
+    def vector_width(self, most: int) -> int:
+        """Elements in one aligned access: `most`, if that fits a vector, or else 1."""
+        size = self.dtype.itemsize
+        width = min(most, VECTOR_BYTES // size)
+        return width if self.alignment >= width * size else 1
+
+
+def _layout(x: Matrices, by_rows: bool, is_transposed: bool = False) -> Layout:
+    if by_rows:
+        length, step, lines, pitch = x.cols, x.col_stride, x.rows, x.row_stride
+    else:
+        length, step, lines, pitch = x.rows, x.row_stride, x.cols, x.col_stride
+    dtype, by_rows = x.dtype, by_rows != is_transposed
+    size = dtype.itemsize
+    divisor = math.gcd(length, 4 if size >= 4 else VECTOR_BYTES // size)
+    if step != 1 and length > 1:
+        return Layout(dtype, by_rows, 0, divisor, False, abs(step) * size >= SECTOR_BYTES)
+    # An address is known only up to a vector. One that is so aligned is taken to begin a sector.
+    start = SECTOR_BYTES if x.alignment == VECTOR_BYTES else x.alignment
+    alignment = math.gcd(start, size * math.gcd(pitch, *x.batch_strides))
+    is_pitched = (pitch >= length or lines == 1) and min(x.batch_strides) >= 0
+    return Layout(dtype, by_rows, alignment, divisor, is_pitched, False)
+
+
+def _lies_along_k(lines: int, line_stride: int, k: int, k_stride: int) -> bool:
+    """A vector with gaps counts as lines of one element."""
+    if k_stride == 1 or line_stride == 1:
+        return k_stride == 1
+    return k == 1 or (lines > 1 and (not line_stride or 0 < abs(k_stride) <= abs(line_stride)))
+
+
+class Spec(NamedTuple):
+    """All that a strategy's kernels depend on, but for a few thresholds on sizes."""
+
+    a: Layout
+    b: Layout  # Of B transposed, so that `by_rows` means along K for both operands.
+    out: Layout  # Always by rows.
+    dtype: DType
+    has_alpha: bool
+    has_beta: bool
+    allows_tf32: bool
+    is_modular: bool
+    batch_rank: int
+    out_is_stacked: bool  # Its matrices follow each other row on row.
+    gpu: Gpu
+
+    @property
+    def sum_dtype(self) -> DType:
+        return WIDE if self.is_modular else accumulator(self.dtype)
+
+
+def spec_of(p: Problem, gpu: Gpu) -> Spec:
+    a, b, out = p.a, p.b, p.out
+    return Spec(
+        _layout(a, _lies_along_k(p.m, a.row_stride, p.k, a.col_stride)),
+        _layout(b, not _lies_along_k(p.n, b.col_stride, p.k, b.row_stride), True),
+        _layout(out, True),
+        p.dtype,
+        p.has_alpha,
+        p.has_beta,
+        p.allows_tf32,
+        p.modulus > 0,
+        len(p.batch),
+        p.count > 1 and out.batch_strides == (p.m * out.row_stride,),
+        gpu,
+    )
+
+
+class Sizes(NamedTuple):
+    """Each is rounded up to its class, so that neighbouring shapes share one choice.
+
+    Every limit on sizes is checked on these, and so holds for the true ones.
+    """
+
+    m: int
+    n: int
+    k: int
+    matrices: int
+    a_matrices: int  # Those that are stored: a broadcast one counts once.
+    b_matrices: int
+
+
+def _size_class(size: int) -> int:
+    """A multiple of 8, with at most five significant bits."""
+    grain = 8 if size < 256 else 1 << size.bit_length() - 5
+    return size + -size % grain
+
+
+def sizes_of(p: Problem) -> Sizes:
+    counts = (p.count, p.a.distinct, p.b.distinct) if p.count > 1 else (1, 1, 1)
+    return Sizes._make(
+        [x if x <= LONGEST_EXACT_SIZE else _size_class(x) for x in (p.m, p.n, p.k, *counts)]
+    )

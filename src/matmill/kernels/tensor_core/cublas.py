@@ -1,0 +1,184 @@
+"""NVIDIA's cuBLAS, for the floats that it is ahead on. What it cannot read is repacked first."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from matmill.dtypes import FLOAT32, HALVES, DType, is_integer
+from matmill.kernels.costs import Traffic, multiplies_per_clock, overlapped
+from matmill.kernels.launches import make_kernel, problem_struct
+from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.tensor_core.packing import (
+    Packer,
+    Packing,
+    Planes,
+    check_sizes,
+    planes_in_place,
+)
+from matmill.kernels.tensor_core.schemes import Scheme
+from matmill.kernels.tuned import Family, TunedStrategy, Variant, call_seconds, host_seconds
+from matmill.problem import VECTOR_BYTES, Problem, ceil_div, round_up
+from matmill.runtime.program import Gemm, GemmOperand, Gpu, Kernel, Launch, int64s
+from matmill.strategy import Program, UnsuitableError
+
+_THREADS = 256
+_LONGEST_TRUNCATED_SUM = 64  # As for our own kernels.
+
+
+@dataclass(frozen=True)
+class Cublas(TunedStrategy):
+    """One cuBLAS call (single, strided or by pointers), with reduced-precision sums off."""
+
+    name = "cublas"
+    summary = "NVIDIA's cuBLAS"
+
+    def _family(self, spec: Spec) -> Family:
+        if not spec.gpu.has_cublas:
+            raise UnsuitableError("cuBLAS cannot be loaded here")
+        if is_integer(spec.dtype):
+            raise UnsuitableError("cuBLAS multiplies only floats")
+        out = spec.out
+        # Listed pointers must be aligned.
+        is_aligned = spec.batch_rank == 1 or out.alignment >= VECTOR_BYTES
+        if out.dtype != spec.dtype or not (out.is_pitched and is_aligned):
+            raise UnsuitableError("cuBLAS needs an out of the result's type, with whole rows")
+        return _Family(spec)
+
+
+class _Family(Family):
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
+
+    def variants(self, sizes: Sizes) -> list[Variant]:
+        check_sizes(sizes)
+        m, n, k, count, a_count, b_count = sizes
+        is_short = k <= _LONGEST_TRUNCATED_SUM
+        ways: list[Variant] = [self._variant(is_short, min(m, n, k) >= 128, False)]
+        if self._spec.out_is_stacked and b_count == 1 and a_count == count:
+            ways.append(self._variant(is_short, min(m * count, n, k) >= 128, True))
+        return ways
+
+
+class _Variant(Variant):
+    """With `stacks`, a batch that shares B is repacked as one tall matrix."""
+
+    def __init__(self, spec: Spec, is_short: bool, is_large: bool, stacks: bool) -> None:
+        self.name, self._stacks = "stacked" if stacks else "as it is", stacks
+        a, b, operand = spec.a, spec.b, spec.dtype
+        # Its tensor cores' long sums drift by more than a float32 result allows.
+        may_drift = spec.allows_tf32 or is_short
+        if spec.dtype == FLOAT32 and a.dtype == b.dtype and a.dtype in HALVES and may_drift:
+            operand = a.dtype
+        if operand.name == "bfloat16" and spec.gpu.capability < (8, 0):
+            raise UnsuitableError("cuBLAS has bfloat16 only from sm_80")
+        self._operand, self._by_pointers = operand, spec.batch_rank > 1
+        # Large halves are several times slower unaligned. It also counts the length of a line.
+        has_whole_lines = all(x.length_divisor >= 8 for x in (a, b) if x.by_rows)
+        may_align = operand in HALVES and has_whole_lines and spec.out.alignment >= VECTOR_BYTES
+        aligns = self._by_pointers or (may_align and is_large)
+        ready = a.dtype == operand and not stacks, b.dtype == operand
+        scheme = Scheme(operand.name, operand.itemsize, (1, 1), ready)
+        self._packer = Packer(spec, scheme, True, VECTOR_BYTES if aligns else 1)
+        unpacked = [
+            x for x, here in zip(spec[:3], (*self._packer.in_place, True), strict=True) if here
+        ]
+        is_unaligned = any(x.alignment < VECTOR_BYTES for x in unpacked)
+        is_unaligned |= operand in HALVES and not has_whole_lines
+        self.cost = _Cost(self._packer, operand, is_unaligned, stacks)
+
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        packer, by_pointers = self._packer, self._by_pointers
+        packing, out = Packing(packer, p, 0), planes_in_place(p.out, True)
+        if max(packing.a.pitch, packing.b.pitch, out.pitch) >= 2**31:
+            raise UnsuitableError("cuBLAS counts strides in 32 bits")
+        launches, table = [], packing.end
+        if packer.launches or by_pointers:
+            structs = problem_struct(p), packing.struct()
+            launches = packing.launches(structs)
+            if by_pointers:
+                blocks = ceil_div(p.count, _THREADS)
+                launches.append(
+                    Launch(self.kernel(True), blocks, _THREADS, (*structs, int64s(table)))
+                )
+
+        def described(
+            entry: int, name: str, planes: Planes, size: int, across: bool
+        ) -> GemmOperand:
+            buffer, offset = ("scratch", planes.offset) if planes.scratch_bytes else (name, 0)
+            if by_pointers:
+                buffer, offset = "scratch", table + 8 * entry * p.count
+            stride = planes.matrix_stride * planes.index[0] // size
+            return GemmOperand(buffer, offset, planes.pitch // size, stride, across)
+
+        workspace = table + round_up(24 * p.count, 256) * by_pointers
+        # What NVIDIA recommends for Hopper and later, and for earlier cards.
+        workspace_bytes = (32 if packer.spec.gpu.capability >= (9, 0) else 4) << 20
+        size = self._operand.itemsize
+        gemm = Gemm(
+            (p.m * p.count, p.n, p.k, 1) if self._stacks else (p.m, p.n, p.k, p.count),
+            (
+                described(0, "a", packing.a, size, packer.across[0]),
+                described(1, "b", packing.b, size, packer.across[1]),
+                described(2, "out", out, p.dtype.itemsize, False),
+            ),
+            self._operand,
+            p.dtype,
+            by_pointers,
+            p.allows_tf32,
+            p.has_alpha or p.has_beta,
+            (workspace, workspace_bytes),
+        )
+        return Program(p, tuple(launches), seconds, workspace + workspace_bytes, gemm)
+
+    def _make_kernel(self, form: bool) -> Kernel:
+        """It lists the matrices' addresses."""
+        source = Path(__file__).with_name("pointers.cu")
+        return make_kernel(source, self._packer.spec, _THREADS, self._packer.constants)
+
+
+def multiply_seconds(dtype: DType, gpu: Gpu, allows_tf32: bool) -> float:
+    """On large aligned products."""
+    rates, clocks = gpu.rates, gpu.multiprocessors * gpu.clock
+    if dtype in HALVES or (allows_tf32 and gpu.capability >= (8, 0)):
+        size = dtype.itemsize * (2 if dtype.kind == "c" else 1)
+        return rates.cublas_half_issue * size / (rates.int8_tensor_lanes * clocks)
+    issue = rates.cublas_float64_issue if dtype.char in "dD" else rates.cublas_float32_issue
+    return issue / (multiplies_per_clock(dtype, gpu, on_tensor_cores=True) * clocks)
+
+
+class _Cost:
+    def __init__(self, packer: Packer, operand: DType, is_unaligned: bool, stacks: bool) -> None:
+        spec, gpu, rates = packer.spec, packer.spec.gpu, packer.spec.gpu.rates
+        is_half = operand in HALVES
+        self._gpu, self._stacks, self._packing = gpu, stacks, packer.seconds
+        self._tile = 64 if is_half else 32
+        self._epilogue = rates.cublas_half_epilogue if is_half else rates.cublas_float_epilogue
+        self._multiply = multiply_seconds(operand, gpu, spec.allows_tf32)
+        chain = rates.cublas_chain_clocks
+        if is_half and is_unaligned:
+            self._multiply *= rates.cublas_unaligned_half_issue
+            chain = rates.cublas_unaligned_chain_clocks
+        self._chain = chain * operand.itemsize / gpu.clock
+        out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
+        self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
+        self._host = host_seconds(rates, packer.launches + (spec.batch_rank > 1), uses_cublas=True)
+
+    def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
+        m, n, k, count, a_count, b_count = sizes
+        gpu, tile, (serial, a_each, b_each) = self._gpu, self._tile, self._packing
+        serial += gpu.rates.cublas_seconds + k * (a_count * m * a_each + b_count * n * b_each)
+        if self._stacks:
+            m, count = m * count, 1
+        padded = count * (m + -m % tile) * (n + -n % tile) * (k + self._epilogue)
+        long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
+        if m == 1 or n == 1:  # It has kernels of their own for vectors.
+            padded /= 5
+        elif count > 1:  # In a batch it does not split K.
+            long_sum += k * self._chain
+        each_matrix = gpu.rates.cublas_matrix_clocks * count / (gpu.multiprocessors * gpu.clock)
+        moving = self._traffic.seconds(sizes)
+        device = serial + overlapped(padded * self._multiply, moving, each_matrix, long_sum)
+        return [(call_seconds(self._host, device), device, 1)]

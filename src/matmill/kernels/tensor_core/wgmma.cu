@@ -1,0 +1,266 @@
+// The tensor-core main loop for Hopper: a warp-specialised pipeline in which TMA feeds wgmma.
+//
+// One thread, the producer, starts each step's TMA loads as soon as a pipeline stage is empty. Each
+// consumer warpgroup multiplies 64 rows of the tile. Blocks are persistent and take tile after
+// tile, so the producer loads the next while the consumers store this one. The blocks of a cluster
+// take neighbouring tiles, and each multicasts a share of the operand that they have in common.
+#include "../epilogue.cuh"
+#include "hopper.cuh"
+#include "scheme.cuh"
+
+constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr int CONSUMERS = TILE_M * 2, CONSUMER_WARPS = CONSUMERS / 32;
+constexpr int CHUNK_BYTES = 64 * STEP_BYTES;  // 64 lines of a step.
+constexpr int BOX_BYTES = 16 * STEP_BYTES;    // What a warp stores at a time.
+static_assert(CLUSTER_M == 1 || CLUSTER_N == 1);
+
+struct Stage {
+  uint8 a[TILE_M * STEP_BYTES], b[TILE_N * STEP_BYTES];
+};
+
+struct SharedStorage {
+  Stage stages[STAGES];
+  uint8 out_boxes[CONSUMER_WARPS][2][BOX_BYTES];
+  Mbarrier full[STAGES], empty[STAGES];
+};
+
+struct TmaLayout {
+  int64 stage_bytes;            // Less than a Stage where an operand has fewer lines than a tile.
+  int64 out_index[BATCH_RANK];  // Batch strides, in units of out_map's third axis.
+};
+
+// A position in the circular pipeline. Producer and consumers each go round it in the same order.
+struct PipelineState {
+  SharedStorage& shared = dynamic_shared<SharedStorage>();
+  int stage = 0, phase = 0;
+
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+};
+
+// The scheme drives the producer and the consumers through the same calls, so that they agree on
+// the order of the steps. The producer has no accumulators.
+struct Producer : PipelineState {
+  static constexpr int ACCUMULATORS = 0;
+  const TensorMap &a_map, &b_map;
+  const int stage_bytes;
+  int row = 0, col = 0, a_matrix = 0, b_matrix = 0;
+  uint32 acc[1] = {};
+
+  template <class, class>
+  INLINE void run(int a_plane, int b_plane, int first, int last) {
+    NO_UNROLL
+    for (int step = first; step < last; ++step, advance()) {
+      shared.empty[stage].wait(phase ^ 1);
+      shared.full[stage].arrive_expect_tx(stage_bytes);
+      load<TILE_M, A_MN_MAJOR, CLUSTER_N>(shared.stages[stage].a, a_map, row, step, a_matrix,
+                                          a_plane);
+      load<TILE_N, B_MN_MAJOR, CLUSTER_M>(shared.stages[stage].b, b_map, col, step, b_matrix,
+                                          b_plane);
+    }
+  }
+
+  template <class X>
+  INLINE void run_promoted(int first, int last) {
+    run<X, X>(0, 0, first, last);
+  }
+
+  template <int LINES, bool MN_MAJOR, int MULTICAST>
+  INLINE void load(uint8* to, const TensorMap& map, int line, int step, int matrix, int plane) {
+    const int share = blockIdx.x % MULTICAST * ((MN_MAJOR ? STEP : LINES) / MULTICAST);
+    to += share * STEP_BYTES;
+    Mbarrier& full = shared.full[stage];
+    if constexpr (MN_MAJOR) {
+      UNROLL
+      for (int i = 0; i < LINES / 64; ++i)
+        tma_load<MULTICAST>(to + i * CHUNK_BYTES, full, map, line + i * 64, step * STEP + share,
+                            matrix, plane);
+    } else {
+      tma_load<MULTICAST>(to, full, map, step * STEP, line + share, matrix, plane);
+    }
+  }
+
+  // A block must outlive the other blocks' arrivals at its mbarriers.
+  INLINE void drain() {
+    for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, advance()) shared.empty[stage].wait(phase ^ 1);
+  }
+};
+
+struct Consumer : PipelineState {
+  static constexpr int ACCUMULATORS = TILE_N / 2;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
+  int buffer = 0;  // Which of the warp's two boxes is next.
+  uint32 acc[ACCUMULATORS];
+
+  template <class X, class Y>
+  INLINE void run(int, int, int first, int last) {
+    int previous = -1, step = first;
+    fence_registers(acc);
+    NO_UNROLL
+    do {  // With a path round an empty loop, the compiler would wait after every wgmma.
+      shared.full[stage].wait(phase);
+      multiply<X, Y, true>(acc, 0);
+      wgmma_wait<1>();
+      if (previous >= 0) release(previous);
+      previous = stage;
+      advance();
+    } while (++step < last);
+    wgmma_wait<0>();
+    fence_registers(acc);
+    release(previous);
+  }
+
+  // Each step is summed from zero, at most 128 columns at a time, and added on CUDA cores.
+  // Meanwhile the other warpgroup keeps the tensor cores busy.
+  template <class X>
+  INLINE void run_promoted(int first, int last) {
+    constexpr int AT_ONCE = smaller(ACCUMULATORS, 64);
+    uint32 partial[AT_ONCE] = {};
+    NO_UNROLL
+    for (int step = first; step < last; ++step, advance()) {
+      shared.full[stage].wait(phase);
+      UNROLL
+      for (int done = 0; done < ACCUMULATORS; done += AT_ONCE) {
+        fence_registers(partial);
+        multiply<X, X, false>(partial, 2 * done);
+        wgmma_wait<0>();
+        fence_registers(partial);
+        if (done + AT_ONCE == ACCUMULATORS) release(stage);
+        UNROLL
+        for (int i = 0; i < AT_ONCE; ++i)
+          acc[done + i] =
+              __float_as_uint(__uint_as_float(acc[done + i]) + __uint_as_float(partial[i]));
+      }
+    }
+  }
+
+  // Starts one step's product, for the columns from `col` that `into` covers.
+  template <class X, class Y, bool ACCUMULATE, int N>
+  INLINE void multiply(uint32 (&into)[N], int col) {
+    const uint64 a = wgmma_descriptor(shared.stages[stage].a + warp / 4 * CHUNK_BYTES);
+    const uint64 b = wgmma_descriptor(shared.stages[stage].b + col * STEP_BYTES);
+    // A quarter of a step, in the descriptors' units of 16 bytes.
+    constexpr int A_NEXT = A_MN_MAJOR ? CHUNK_BYTES / 64 : 2,
+                  B_NEXT = B_MN_MAJOR ? CHUNK_BYTES / 64 : 2;
+    wgmma_fence();
+    wgmma_async<X, Y, ACCUMULATE, A_MN_MAJOR, B_MN_MAJOR>(into, a, b);
+    UNROLL
+    for (int i = 1; i < 4; ++i)
+      wgmma_async<X, Y, true, A_MN_MAJOR, B_MN_MAJOR>(into, a + i * A_NEXT, b + i * B_NEXT);
+    wgmma_commit();
+  }
+
+  INLINE void release(int done) {
+    if (CLUSTER == 1 && lane == 0) shared.empty[done].arrive();
+    if (CLUSTER > 1 && lane < CLUSTER) shared.empty[done].arrive_remote(lane);
+  }
+
+  // The warp's 16 rows go through shared memory, 128 bytes of each at a time, which turns the
+  // fragments into whole rows. TMA stores them from there if it can address `out`.
+  INLINE void store_tile(const Scheme& scheme, const Output& out, const TensorMap& map, int row,
+                         int col, int matrix) {
+    using Staged = conditional_t<TMA_STORE, Output::Element, Accumulator>;
+    constexpr int PAIR = 2 / PARTS, COLS = STEP_BYTES / sizeof(Staged);
+    constexpr int BOX_ACCUMULATORS = COLS * PARTS / 2;
+    row += 16 * warp, col /= PARTS;
+    UNROLL
+    for (int first = 0; first < ACCUMULATORS; first += BOX_ACCUMULATORS, col += COLS, buffer ^= 1) {
+      if (row >= out.m || col >= out.n) break;
+      uint8* box = shared.out_boxes[warp][buffer];
+      Vector<Staged, PAIR> pairs[BOX_ACCUMULATORS / 2] = {};
+      UNROLL
+      for (int i = 0; i < BOX_ACCUMULATORS; i += PARTS) {
+        const Accumulator sum = scheme.sum(*this, first + i);
+        pairs[i / 2].set(i % 2,
+                         TMA_STORE ? convert<Staged>(out.finish(sum)) : convert<Staged>(sum));
+      }
+      if (TMA_STORE && lane == 0) tma_store_wait_read<1>();
+      __syncwarp();
+      UNROLL
+      for (int i = 0; i < BOX_ACCUMULATORS / 2; ++i) {
+        const int byte = (i / 2 * 4 + lane % 4) * sizeof(pairs[0]);
+        uint8* to = box + swizzled(i % 2 * 8 + lane / 4, byte / 16) + byte % 16;
+        store(reinterpret_cast<Staged*>(to), pairs[i]);
+      }
+      if (TMA_STORE) fence_proxy_async();
+      __syncwarp();
+      if (!TMA_STORE) store_rows(box, out, row, col);
+      else if (lane == 0) tma_store(box, map, col, row, matrix);
+    }
+  }
+
+  INLINE void store_rows(const uint8* box, const Output& out, int row, int col) const {
+    constexpr int COLS = STEP_BYTES / sizeof(Accumulator),
+                  WIDTH = smaller<int>(OUT_WIDTH, 16 / sizeof(Accumulator));
+    constexpr int ROW_STEP = 32 * WIDTH / COLS, ROWS = 16 / ROW_STEP;
+    const int my_row = lane * WIDTH / COLS, my_col = lane * WIDTH % COLS;
+    const int byte = my_col * sizeof(Accumulator);
+    Accumulator values[ROWS][WIDTH];
+    UNROLL
+    for (int i = 0; i < ROWS; ++i) {
+      const uint8* from = box + swizzled(my_row + i * ROW_STEP, byte / 16) + byte % 16;
+      const auto run = load<WIDTH>(reinterpret_cast<const Accumulator*>(from));
+      UNROLL
+      for (int j = 0; j < WIDTH; ++j) values[i][j] = run[j];
+    }
+    out.store_rows(row + my_row, ROW_STEP, col + my_col, values);
+  }
+};
+
+// Calls `each` with every tile that falls to this block.
+template <class Each>
+INLINE void for_my_tiles(const Problem& p, Each each) {
+  const TileScheduler<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N, STEP, PARTS> tiles{p};
+  NO_UNROLL
+  for (uint32 index = blockIdx.x / CLUSTER; index < tiles.count; index += gridDim.x / CLUSTER) {
+    WorkTile work = tiles[index];
+    work.row += blockIdx.x % CLUSTER_M * TILE_M, work.col += blockIdx.x % CLUSTER_N * TILE_N;
+    work.number = work.number * CLUSTER + blockIdx.x % CLUSTER;
+    each(work);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) __cluster_dims__(CLUSTER, 1, 1)
+    wgmma(const __grid_constant__ Call call, const __grid_constant__ Problem p,
+          const __grid_constant__ Packing packing, const __grid_constant__ TmaLayout tma,
+          const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
+          const __grid_constant__ TensorMap out_map) {
+  SharedStorage& shared = dynamic_shared<SharedStorage>();
+  if (threadIdx.x == CONSUMERS) {
+    prefetch_tensor_map(a_map), prefetch_tensor_map(b_map);
+    for (int i = 0; i < STAGES; ++i)
+      shared.full[i].init(1), shared.empty[i].init(CONSUMER_WARPS * CLUSTER);
+  }
+  fence_mbarrier_init_and_sync<CLUSTER>();
+  griddepcontrol_wait();
+  Scheme scheme(call, p, packing, Consumer::ACCUMULATORS, CONSUMERS);
+  if (!scheme.usable) return;
+
+  // Three warpgroups cannot all have the registers that consumers need: the producer's gives
+  // some up.
+  constexpr bool REALLOCATES_REGISTERS = THREADS == 384;
+  if (threadIdx.x >= CONSUMERS) {
+    if constexpr (REALLOCATES_REGISTERS) setmaxnreg_dec<40>();
+    if (threadIdx.x != CONSUMERS) return;
+    Producer producer{{}, a_map, b_map, int(tma.stage_bytes)};
+    for_my_tiles(p, [&](const WorkTile& work) {
+      producer.row = work.row, producer.a_matrix = p.offset(packing.a.index, work.matrix);
+      producer.col = work.col, producer.b_matrix = p.offset(packing.b.index, work.matrix);
+      scheme.multiply(producer, work);
+    });
+    producer.drain();
+  } else {
+    if constexpr (REALLOCATES_REGISTERS) setmaxnreg_inc<232>();
+    Consumer consumer;
+    for_my_tiles(p, [&](const WorkTile& work) {
+      UNROLL
+      for (uint32& sum : consumer.acc) sum = 0;
+      scheme.multiply(consumer, work);
+      if (!scheme.finishes) return;
+      consumer.store_tile(scheme, Output::of(call, p, work.matrix, work.split), out_map, work.row,
+                          work.col, p.offset(tma.out_index, work.matrix));
+    });
+    if (TMA_STORE && consumer.lane == 0) tma_store_wait_read<0>();
+  }
+}

@@ -1,0 +1,245 @@
+"""Hopper's tensor cores, fed by TMA."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from matmill.dtypes import accumulator, is_integer
+from matmill.kernels.costs import TiledCost
+from matmill.kernels.general import block_tiles
+from matmill.kernels.launches import (
+    SPLITS,
+    SplitK,
+    check_setting,
+    make_kernel,
+    persistent_blocks,
+)
+from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.tensor_core.packing import (
+    Packer,
+    Packing,
+    Planes,
+    check_sizes,
+    planes_in_place,
+)
+from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, scheme_for
+from matmill.kernels.tuned import Family, TunedStrategy, Variant
+from matmill.problem import VECTOR_BYTES, Problem
+from matmill.runtime.program import Constant, Kernel, Launch, TensorMap, int64s
+from matmill.strategy import Program, UnsuitableError
+
+Pair = tuple[int, int]
+
+_TILES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_STORE_ROWS = 16  # In one TMA store.
+_MOST_STAGES = 8
+
+
+@dataclass(frozen=True)
+class Wgmma(TunedStrategy):
+    """Integers as 8-bit limbs, halves, and float32 and complex64 in pieces, on Hopper's `wgmma`.
+
+    Args:
+        tile: A block's rows and columns: (128, 256), (128, 128), (128, 64), (64, 128) or (64, 64).
+        cluster: Blocks down and across that share their loads: (1, 1), (2, 1) or (1, 2).
+        splits: How many parts K is summed in, at most.
+    """
+
+    name = "wgmma"
+    summary = "Hopper's tensor cores, fed by TMA"
+
+    tile: tuple[int, int] | None = None
+    cluster: tuple[int, int] | None = None
+    splits: int | None = None
+
+    def __post_init__(self) -> None:
+        check_setting("tile", self.tile, _TILES)
+        check_setting("cluster", self.cluster, _CLUSTERS)
+        check_setting("splits", self.splits, SPLITS)
+
+    def _family(self, spec: Spec) -> Family:
+        if spec.gpu.capability != (9, 0):
+            raise UnsuitableError("it needs a Hopper card (sm_90)")
+        return _Family(self, spec)
+
+
+class _Family(Family):
+    def __init__(self, settings: Wgmma, spec: Spec) -> None:
+        self.handicap = spec.gpu.rates.shared_kernel_handicap
+        self._settings, self._spec, self._scheme = settings, spec, scheme_for(spec)
+        self._packer = functools.cache(lambda x: Packer(spec, x, reads_across=x.packed_bytes == 2))
+        self._variant = functools.cache(self._make_variant)
+
+    def variants(self, sizes: Sizes) -> list[Variant]:
+        check_sizes(sizes)
+        scheme, settings = self._scheme.at(self._spec, sizes), self._settings
+        m, n, count = sizes.m, sizes.n * scheme.parts, sizes.matrices
+        chosen = []
+        for tile in [settings.tile] if settings.tile else _tiles_for(m, n, count, self._spec):
+            clusters = [(1, 1)]
+            # A cluster repays its waiting only with large tiles, and a neighbour to share with.
+            if tile[0] == 128 and tile[1] > 64:
+                clusters += [(2, 1)] * (m > tile[0]) + [(1, 2)] * (n > tile[1])
+            for cluster in [settings.cluster] if settings.cluster else clusters:
+                chosen.append(self._variant(scheme, tile, cluster))
+        return chosen
+
+    def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair) -> Variant:
+        return _Variant(self._packer(scheme), tile, cluster, self._settings.splits)
+
+
+def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
+    """No tile that is half empty, and no small one where large ones fill the card many times."""
+    if min(m, n) > 512 and count * m * n > 8 * 128 * 256 * spec.gpu.multiprocessors:
+        return list(_TILES[:2])
+    return [
+        (rows, cols) for rows, cols in _TILES if rows < 2 * max(m, 64) and cols < 2 * max(n, 64)
+    ]
+
+
+class _Variant(Variant):
+    def __init__(self, packer: Packer, tile: Pair, cluster: Pair, splits: int | None) -> None:
+        self.name = "{}x{} by {}x{}".format(*tile, *cluster)
+        self._packer, self._tile, self._cluster = packer, tile, cluster
+        spec, (rows, cols) = packer.spec, tile
+        # With one consumer warpgroup, a second block multiplies while the first stores.
+        self._blocks_per_sm, self._threads = (2, 160) if rows == 64 else (1, 384)
+        staging, stage = 2 * rows * STEP_BYTES, (rows + cols) * STEP_BYTES + 16
+        room = (spec.gpu.shared_bytes + 1024) // self._blocks_per_sm - 1024  # CUDA keeps 1 KiB.
+        self._stages = min(_MOST_STAGES, (room - staging) // stage)
+        self._shared_bytes = staging + self._stages * stage
+        # TMA stores boxes that are 128 bytes wide, and clips them only to whole vectors.
+        out, size = spec.out, spec.out.dtype.itemsize
+        is_whole = min(out.alignment, out.length_divisor * size) >= VECTOR_BYTES and out.is_pitched
+        is_wide = size <= 8 and cols // packer.scheme.parts * size >= STEP_BYTES
+        self._stores_by_tma = is_whole and is_wide and not spec.has_beta
+        # Split floats need a plain kernel behind them, for the values that cannot be split.
+        self._has_fallback = packer.scheme.surveyed and not is_integer(spec.dtype)
+        self.cost: TiledCost = self._cost(splits)
+
+    def _cost(self, splits: int | None) -> TiledCost:
+        packer, (rows, cols), (down, across) = self._packer, self._tile, self._cluster
+        spec, scheme, gpu, rates = (
+            packer.spec,
+            packer.scheme,
+            packer.spec.gpu,
+            packer.spec.gpu.rates,
+        )
+        products, waiting = (
+            scheme.typical_products,
+            rates.wgmma_cluster_latency * (down * across - 1),
+        )
+        multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / rates.int8_tensor_lanes
+        multiplying *= 1 + scheme.promoted * rates.wgmma_promotion_issue / rows
+        stored = (spec.out.dtype if self._stores_by_tma else accumulator(spec.dtype)).itemsize
+        storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
+        storing += rates.spill_clocks * (scheme.spills and products > 1)
+        a, b = (
+            products
+            * STEP_BYTES
+            * (rates.wgmma_unaligned_traffic if here and x.alignment < 32 else 1)
+            for x, here in zip(spec[:2], packer.in_place, strict=True)
+        )
+        once, *each = packer.seconds
+        return TiledCost(
+            spec,
+            (rows, cols // scheme.parts, scheme.step),
+            resident=gpu.multiprocessors // (down * across) * down * across * self._blocks_per_sm,
+            traffic=packer.traffic(rates.wgmma_traffic),
+            step_clocks=products * multiplying,
+            tile_clocks=rows * cols * storing,
+            step_latency=products * (rates.wgmma_step_latency + waiting),
+            tile_latency=rates.wgmma_tile_latency,
+            line_bytes=(a / across, b * scheme.parts / down),
+            splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
+            cluster=self._cluster,
+            launches=1 + packer.launches + self._has_fallback,
+            packing=(once + self._has_fallback * rates.launch_seconds, each[0], each[1]),
+        )
+
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        packer, cost, (rows, cols) = self._packer, self.cost, self._tile
+        split = SplitK(p, packer.spec, splits, cost.tile[2])
+        tiles, is_split = cost.tiles(p.m, p.n, p.count) * split.count, split.count > 1
+        blocks = min(tiles, cost.resident)
+        if self._cluster == (1, 1):
+            blocks = persistent_blocks(p, rows, cost.tile[1], tiles, blocks)
+        packing = Packing(packer, p, split.scratch_bytes)
+        a_map, a_lines = self._operand_map(0, packing.a, p.m, p.k)
+        b_map, b_lines = self._operand_map(1, packing.b, p.n * packer.scheme.parts, p.k)
+        maps, index = (a_map, b_map, a_map), (0,) * len(p.batch)
+        if self._stores_by_tma and not is_split:
+            out = planes_in_place(p.out, True)
+            maps, index = (a_map, b_map, _output_map(p, out)), out.index
+        boxes = int64s((a_lines + b_lines) * STEP_BYTES, *index)
+
+        def multiply(structs: tuple[bytes, bytes]) -> list[Launch]:
+            kernel, threads = self.kernel(is_split), self._threads
+            launch = Launch(kernel, blocks, threads, (*structs, boxes), self._shared_bytes, maps)
+            return (
+                [launch, _fallback(packer, is_split, structs)] if self._has_fallback else [launch]
+            )
+
+        sums = blocks * rows * cols, tiles * rows * cols
+        return packing.program(p, split, sums, multiply, seconds)
+
+    def _operand_map(self, side: int, planes: Planes, lines: int, k: int) -> tuple[TensorMap, int]:
+        """With the lines that a stage is loaded with."""
+        packer, tile, sharers = self._packer, self._tile[side], self._cluster[1 - side]
+        size, is_across = packer.scheme.packed_bytes, packer.across[side]
+        depth, step = k * packer.scheme.parts, STEP_BYTES // size
+        # A box stops at a short operand's end. What the stage holds beyond reaches no stored sum.
+        loaded = tile if is_across or sharers > 1 else min(tile, lines)
+        inner, outer, box = (lines, depth, step) if is_across else (depth, lines, loaded)
+        own: Literal["a", "b"] = "b" if side else "a"
+        return TensorMap(
+            own if packer.in_place[side] else "scratch",
+            planes.offset,
+            size,
+            (inner, outer, planes.matrices, planes.count),
+            (planes.pitch, planes.matrix_stride, planes.matrix_stride * planes.matrices),
+            (step, box // sharers, 1, 1),
+        ), loaded
+
+    def _make_kernel(self, is_split: bool) -> Kernel:
+        packer = self._packer
+        constants: dict[str, Constant] = {
+            **packer.constants,
+            "TILE_M": self._tile[0],
+            "TILE_N": self._tile[1],
+            "CLUSTER_M": self._cluster[0],
+            "CLUSTER_N": self._cluster[1],
+            "STAGES": self._stages,
+            "BLOCKS_PER_SM": self._blocks_per_sm,
+            "A_MN_MAJOR": packer.across[0],
+            "B_MN_MAJOR": packer.across[1],
+            "TMA_STORE": self._stores_by_tma and not is_split,
+        }
+        source = Path(__file__).with_suffix(".cu")
+        return make_kernel(
+            source, packer.spec, self._threads, constants, out_width=4, is_split=is_split
+        )
+
+
+def _fallback(packer: Packer, is_split: bool, structs: tuple[bytes, bytes]) -> Launch:
+    kernel, threads = _fallback_kernel(packer, is_split)
+    return Launch(kernel, packer.spec.gpu.multiprocessors, threads, structs)
+
+
+@functools.lru_cache(256)
+def _fallback_kernel(packer: Packer, is_split: bool) -> tuple[Kernel, int]:
+    spec, tile = packer.spec, block_tiles(packer.spec.dtype)[0]
+    constants = {**packer.constants, **tile.constants(spec, is_long=True)}
+    source = Path(__file__).with_name("fallback.cu")
+    kernel = make_kernel(source, spec, tile.threads, constants, out_width=4, is_split=is_split)
+    return kernel, tile.threads
+
+
+def _output_map(p: Problem, out: Planes) -> TensorMap:
+    size = p.out.dtype.itemsize
+    shape, strides = (p.n, p.m, out.matrices), (out.pitch, out.matrix_stride)
+    return TensorMap("out", 0, size, shape, strides, (STEP_BYTES // size, _STORE_ROWS, 1))

@@ -1,0 +1,150 @@
+// One block multiplies one tile, of any type and strides, on CUDA cores.
+//
+// Both operands pass through double-buffered shared memory, TILE_K deep and already cast to their
+// Factor type. Each thread keeps a THREAD_M × THREAD_N register tile of accumulators, so a value
+// read from shared memory is used many times. The next step of K is loaded during this one.
+#include "epilogue.cuh"
+
+// A register tile is made of runs of neighbours, one shared-memory load each.
+constexpr int RUN =
+    smaller(ceil_div(16, sizeof(Accumulator)), (THREAD_M | THREAD_N) & -(THREAD_M | THREAD_N));
+constexpr int THREADS_M = TILE_M / THREAD_M, THREADS_N = TILE_N / THREAD_N;
+static_assert(THREADS_M * THREADS_N == THREADS);
+
+// One long chain of float additions drifts, so the accumulators are added to totals, and start
+// again from zero, after each CHAIN products.
+constexpr bool LONG_SUMS = CHAIN > 0;
+
+// Lines (rows of A, or columns of B) by depth. The padding spreads stores over the banks.
+template <class T, int LINES>
+struct alignas(16) SharedTile {
+  Factor<T> at[TILE_K][LINES + 16 / sizeof(Factor<T>)];
+};
+
+// Moves one operand a step at a time: `fetch` from global memory to registers, then `store_shared`.
+// Neighbouring threads take neighbours in memory, WIDTH each, which lie ALONG_K or across it.
+template <class T, int LINES, bool ALONG_K, int WIDTH>
+struct TileLoader {
+  static constexpr int ROW_THREADS = (ALONG_K ? TILE_K : LINES) / WIDTH,
+                       OUTER = ALONG_K ? LINES : TILE_K;
+  static constexpr int ROW_STEP = THREADS / ROW_THREADS;  // Between a thread's vectors.
+  static constexpr int LOADS = ceil_div(OUTER, ROW_STEP);
+
+  const int inner = threadIdx.x % ROW_THREADS * WIDTH, outer = threadIdx.x / ROW_THREADS;
+  const T* next;
+  int64 load_stride, step_stride;
+  int lines;
+  Vector<T, WIDTH> fetched[LOADS];
+
+  INLINE TileLoader(Lines<T> source, int lines) : lines(lines) {
+    next = (ALONG_K ? source.from(outer, inner) : source.from(inner, outer)).first;
+    load_stride = ROW_STEP * (ALONG_K ? source.line_stride : source.k_stride);
+    step_stride = TILE_K * source.k_stride;
+  }
+
+  // The threads need not divide the tile evenly.
+  INLINE bool has(int i) const {
+    return (THREADS % ROW_THREADS == 0 || outer < ROW_STEP) &&
+           ((i + 1) * ROW_STEP <= OUTER || outer + i * ROW_STEP < OUTER);
+  }
+
+  INLINE void fetch(int depth) {
+    const int inner_end = ALONG_K ? depth : lines, outer_end = ALONG_K ? lines : depth;
+    if (depth == TILE_K && lines == LINES) {
+      UNROLL
+      for (int i = 0; i < LOADS; ++i)
+        if (has(i)) fetched[i] = load<WIDTH>(next + i * load_stride);
+    } else {
+      UNROLL
+      for (int i = 0; i < LOADS; ++i)
+        fetched[i] = load_partial<WIDTH>(next + i * load_stride,
+                                         outer + i * ROW_STEP < outer_end ? inner_end - inner : 0);
+    }
+    next += step_stride;
+  }
+
+  INLINE void store_shared(SharedTile<T, LINES>& tile) const {
+    UNROLL
+    for (int i = 0; i < LOADS; ++i) {
+      UNROLL
+      for (int j = 0; j < WIDTH; ++j) {
+        const int far = outer + i * ROW_STEP, near = inner + j;
+        if (has(i)) (ALONG_K ? tile.at[near][far] : tile.at[far][near]) = to_factor(fetched[i][j]);
+      }
+    }
+  }
+};
+
+template <int COUNT, int STRIDE, class T>
+INLINE void read_runs(T (&values)[COUNT], const T* first) {
+  UNROLL
+  for (int i = 0; i < COUNT; i += RUN) {
+    const auto run = load<RUN>(first + i * STRIDE);
+    UNROLL
+    for (int j = 0; j < RUN; ++j) values[i + j] = run[j];
+  }
+}
+
+// Computes the tile at (row, col) of `out`, summed over `depth` from where `a` and `b` begin.
+INLINE void multiply_tile(Lines<A> a, Lines<B> b, int64 depth, Output out, int64 row, int64 col) {
+  __shared__ SharedTile<A, TILE_M> a_shared[2];
+  __shared__ SharedTile<B, TILE_N> b_shared[2];
+  TileLoader<A, TILE_M, A_ALONG_K, A_WIDTH> a_loader(a.from(row, 0),
+                                                     valid_count(row, out.m, TILE_M));
+  TileLoader<B, TILE_N, B_ALONG_K, B_WIDTH> b_loader(b.from(col, 0),
+                                                     valid_count(col, out.n, TILE_N));
+  if constexpr (SPLIT_K) {  // Fold the position in now, to free registers for the main loop.
+    out.first += row * out.row_stride + col;
+    out.m = a_loader.lines, out.n = b_loader.lines, row = col = 0;
+  }
+  const int my_row = threadIdx.x / THREADS_N * RUN, my_col = threadIdx.x % THREADS_N * RUN;
+  Accumulator acc[THREAD_M][THREAD_N] = {}, totals[THREAD_M][THREAD_N] = {};
+
+  a_loader.fetch(valid_count(0, depth, TILE_K)), b_loader.fetch(valid_count(0, depth, TILE_K));
+  int buffer = 0;
+  for (int64 done = TILE_K; done < depth + TILE_K; done += TILE_K, buffer ^= 1) {
+    a_loader.store_shared(a_shared[buffer]), b_loader.store_shared(b_shared[buffer]);
+    __syncthreads();
+    if (const int next_depth = valid_count(done, depth, TILE_K))
+      a_loader.fetch(next_depth), b_loader.fetch(next_depth);
+    UNROLL
+    for (int k = 0; k < TILE_K; ++k) {
+      Factor<A> x[THREAD_M];
+      Factor<B> y[THREAD_N];
+      read_runs<THREAD_M, THREADS_M>(x, &a_shared[buffer].at[k][my_row]);
+      read_runs<THREAD_N, THREADS_N>(y, &b_shared[buffer].at[k][my_col]);
+      UNROLL
+      for (int i = 0; i < THREAD_M * THREAD_N; ++i)
+        Arithmetic::multiply_add(acc[i / THREAD_N][i % THREAD_N], x[i / THREAD_N], y[i % THREAD_N]);
+    }
+    if (LONG_SUMS && (done % larger(CHAIN, 1) == 0 || done >= depth)) {
+      UNROLL
+      for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
+        Accumulator &sum = acc[i / THREAD_N][i % THREAD_N],
+                    &total = totals[i / THREAD_N][i % THREAD_N];
+        total = total + sum, sum = {};
+      }
+    }
+  }
+  UNROLL
+  for (int i = 0; i < THREAD_M; ++i) {
+    UNROLL
+    for (int j = 0; j < THREAD_N; j += RUN)
+      out.store<RUN>(row + my_row + i / RUN * RUN * THREADS_M + i % RUN,
+                     col + my_col + j * THREADS_N, &(LONG_SUMS ? totals : acc)[i][j]);
+  }
+  __syncthreads();  // The block's next tile reuses the shared memory.
+}
+
+// The grid's blocks share out the tiles of every matrix, and of every split of K.
+INLINE void multiply_all_tiles(const Call& call, const Problem& p) {
+  const int64 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N);
+  for (int64 tile = blockIdx.x; tile < down * across * p.count * p.splits; tile += gridDim.x) {
+    int64 rest = tile;
+    const int64 col = take(rest, across) * TILE_N, row = take(rest, down) * TILE_M;
+    const int64 matrix = take(rest, p.count), split = rest, first = split * p.split_k;
+    multiply_tile(rows_of_a(call, p, matrix).from(0, first),
+                  cols_of_b(call, p, matrix).from(0, first), smaller(p.split_k, p.k - first),
+                  Output::of(call, p, matrix, split), row, col);
+  }
+}

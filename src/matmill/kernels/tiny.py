@@ -1,0 +1,106 @@
+"""Large batches of tiny matrices, by a kernel compiled for their shape."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from matmill.kernels.costs import StreamingCost, Traffic, multiplies_per_clock
+from matmill.kernels.launches import MOST_BLOCKS, problem_struct
+from matmill.kernels.spec import LONGEST_EXACT_SIZE, Sizes, Spec
+from matmill.kernels.tiny_blocks import best_block
+from matmill.kernels.tiny_staging import storage_of
+from matmill.kernels.tuned import Family, TunedStrategy, Variant
+from matmill.problem import Matrices, Problem, ceil_div, merge_batch_axes
+from matmill.runtime.program import Launch
+from matmill.strategy import Program, UnsuitableError
+
+_LONGEST_SIDE = LONGEST_EXACT_SIZE
+_SHORTEST_WALKED_AXIS = 2048  # Along a shorter last axis, too many groups would be part empty.
+
+
+@dataclass(frozen=True)
+class Tiny(TunedStrategy):
+    """Sides up to 40, through shared memory. A tall matrix counts as a batch of its rows."""
+
+    name = "tiny"
+    summary = "a kernel compiled for one tiny shape, moving whole groups of matrices"
+
+    def _family(self, spec: Spec) -> Family:
+        return _Family(spec)
+
+
+class _Family(Family):
+    def __init__(self, spec: Spec) -> None:
+        self.handicap = 2 * spec.gpu.rates.special_kernel_handicap  # It serves only one shape.
+        self._variant = functools.cache(functools.partial(_Variant, spec))
+
+    def variants(self, sizes: Sizes) -> list[Variant]:
+        short, long = sorted(sizes[:2])
+        if max(short, sizes.k) > _LONGEST_SIDE:
+            raise UnsuitableError(f"it takes sides up to {_LONGEST_SIDE}")
+        return [self._variant(min(short, 4), min(long, 4) if long <= _LONGEST_SIDE else 2)]
+
+
+class _Variant(Variant):
+    """Its estimate is for a typical register tile. The best is sought only once it has won."""
+
+    name = "groups"
+
+    def __init__(self, spec: Spec, rows: int, cols: int) -> None:
+        gpu, rates, size = spec.gpu, spec.gpu.rates, spec.a.dtype.itemsize
+        arithmetic = rates.tiny_multiply_issue / multiplies_per_clock(spec.sum_dtype, gpu)
+        reading = rates.tiny_shared_clocks * max(size, 4) * (1 / rows + 1 / cols)
+        clocks = (arithmetic + reading) / (4 if size == 1 and spec.dtype.kind in "iu" else 1)
+        self._spec = spec
+        self.cost = StreamingCost(gpu, Traffic.of(spec, rates.tiny_traffic), 0, clocks)
+
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        p = _as_tiny_batch(p)
+        crosses_axes = len(p.batch) > 1 and p.batch[-1] < _SHORTEST_WALKED_AXIS
+        along_k = _is_along_k(p.a), _is_along_k(p.b.T)
+        stored = (
+            storage_of(p.a if along_k[0] else p.a.T, crosses_axes),
+            storage_of(p.b.T if along_k[1] else p.b, crosses_axes),
+            storage_of(p.out, crosses_axes),
+        )
+        block = best_block(self._spec, stored, along_k, len(p.batch))
+        walked = p.count if crosses_axes else p.batch[-1]
+        blocks = p.count // walked * ceil_div(walked, block.group)
+        if blocks > MOST_BLOCKS:
+            raise UnsuitableError("it would need more blocks than a launch can have")
+        launch = Launch(
+            block.kernel, blocks, block.threads, (problem_struct(p),), block.shared_bytes
+        )
+        return Program(p, (launch,), seconds)
+
+
+def _is_along_k(x: Matrices) -> bool:
+    """How an operand, with K as its columns, lies in shared memory.
+
+    That is as in memory. But where the batch is innermost it is free, and bytes are best along K.
+    """
+    if x.is_row_major:
+        return True
+    is_free = 0 < abs(x.batch_strides[-1]) < min(abs(x.row_stride), abs(x.col_stride))
+    return is_free and x.dtype.itemsize == 1
+
+
+def _as_tiny_batch(p: Problem) -> Problem:
+    if p.n > _LONGEST_SIDE:
+        p = p.transposed()
+    if p.m <= _LONGEST_SIDE:
+        return p
+    # Several rows to a matrix let a thread use each value of a larger B more than once.
+    rows = math.gcd(p.m, 4) if p.n * p.k > 64 and p.a.is_row_major and p.out.is_row_major else 1
+    batch = (*p.batch, p.m // rows)
+
+    def cut(x: Matrices, rows: int, step: int) -> Matrices:
+        row_stride, strides = x.row_stride * (rows > 1), (*x.batch_strides, step)
+        return Matrices(
+            x.dtype, rows, x.cols, row_stride, x.col_stride, batch, strides, x.alignment
+        )
+
+    a, out = (cut(x, rows, rows * x.row_stride) for x in (p.a, p.out))
+    return p.over(*merge_batch_axes(a, cut(p.b, p.k, 0), out))

@@ -1,0 +1,119 @@
+"""What the strategies that the planner weighs have in common.
+
+A strategy turns a `Spec` into a `Family`, once. Thresholds on the sizes then give a few of its
+`Variant`s, each with a `Cost` that is plain arithmetic, and only the cheapest is bound to launches.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from matmill.kernels.spec import Sizes, Spec, sizes_of, spec_of
+from matmill.problem import Problem
+from matmill.runtime.program import Gpu, Kernel
+from matmill.runtime.rates import Rates
+from matmill.strategy import KernelStrategy, Program, UnsuitableError
+
+_PANELS_SLOWDOWN = 1.4  # What cutting a product into panels is taken to cost.
+
+
+class Cost(Protocol):
+    def estimates(self, sizes: Sizes) -> Sequence[tuple[float, float, int]]:
+        """A call's seconds, the device's, and the parts of K: for each way to split it."""
+
+
+class Variant(ABC):
+    """One set of kernels, which are compiled only once it has been chosen."""
+
+    name: str  # Among its family.
+    cost: Cost
+
+    @abstractmethod
+    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
+        """The launches for a folded problem of its spec. Raises UnsuitableError."""
+
+    @functools.cached_property
+    def kernel(self) -> Callable[[bool], Kernel]:
+        """Its main kernel, of which it has two forms: most often, with K whole and split."""
+        return functools.cache(self._make_kernel)
+
+    def _make_kernel(self, form: bool, /) -> Kernel:
+        raise NotImplementedError
+
+
+class Family(ABC):
+    """One strategy's variants for one spec."""
+
+    handicap = 0.0  # Seconds that are held against it.
+    multiply_seconds = 0.0  # No variant takes less for a multiplication.
+
+    @abstractmethod
+    def variants(self, sizes: Sizes) -> Sequence[Variant]:
+        """Those that are worth an estimate. Raises UnsuitableError."""
+
+
+class Candidate(NamedTuple):
+    call_seconds: float  # With the host's time, and the handicap.
+    device_seconds: float
+    splits: int
+    variant: Variant
+    strategy: TunedStrategy
+    handicap: float
+
+    def bind(self, p: Problem) -> Program:
+        return self.variant.bind(p, self.splits, self.device_seconds)
+
+
+class TunedStrategy(KernelStrategy):
+    @abstractmethod
+    def _family(self, spec: Spec) -> Family:
+        """Raises UnsuitableError."""
+
+    def _program(self, problem: Problem, gpu: Gpu) -> Program:
+        """By the full search, which also prefers a candidate that keeps to the scratch limit."""
+        p, too_large = problem.folded(), None
+        refusal = UnsuitableError("none of its kernels fits this card")
+        for candidate in sorted(candidates(self, p, gpu), key=lambda x: x.call_seconds):
+            if too_large and candidate.device_seconds > _PANELS_SLOWDOWN * too_large.seconds:
+                break
+            try:
+                program = candidate.bind(p)
+            except UnsuitableError as reason:
+                refusal = reason
+                continue
+            if program.scratch_bytes <= p.scratch_limit:
+                return program
+            too_large = too_large or program
+        if too_large is None:
+            raise refusal
+        return too_large
+
+
+@functools.lru_cache(4096)
+def family_of(strategy: TunedStrategy, spec: Spec) -> Family:
+    return strategy._family(spec)
+
+
+def candidates(strategy: TunedStrategy, p: Problem, gpu: Gpu) -> Iterator[Candidate]:
+    """All of them, for a folded problem."""
+    family, sizes = family_of(strategy, spec_of(p, gpu)), sizes_of(p)
+    for variant in family.variants(sizes):
+        for call, device, splits in variant.cost.estimates(sizes):
+            yield Candidate(
+                call + family.handicap, device, splits, variant, strategy, family.handicap
+            )
+
+
+def host_seconds(rates: Rates, launches: int, uses_cublas: bool = False) -> float:
+    return rates.host_call + launches * rates.host_launch + uses_cublas * rates.host_cublas
+
+
+def call_seconds(host: float, device: float) -> float:
+    """The host queues the next call while the device works, so the slower sets the pace.
+
+    The other breaks a tie.
+    """
+    return device + 0.1 * host if device > host else host + 0.1 * device

@@ -1,0 +1,76 @@
+"""What surrounds any strategy: from a caller's arrays to a job, and from its result back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from matmill.arrays import SIGNATURES, signature_of
+from matmill.arrays.base import Library
+from matmill.options import Options, Scalars
+from matmill.run.job import Job
+from matmill.run.jobs import job_for
+from matmill.run.operands import Operands
+
+
+def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
+    """Here and now: nothing is recorded, traced or deferred."""
+    if stream is None:
+        result = multiply_plain(a, b, out, scalars, options)
+        if result is not NotImplemented:
+            return result
+    return multiply_unwrapped(a, b, out, scalars, stream, options)
+
+
+def multiply_plain(a: Any, b: Any, out: Any, scalars: Scalars, options: Options) -> Any:
+    """The short way, which nearly every call takes. NotImplemented if an array needs more."""
+    x, y = SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
+    z = None if out is None else SIGNATURES[type(out)](out)
+    if not (x and y and (z or out is None)):
+        return NotImplemented
+    job = job_for(x, y, z, options)
+    if job.libraries and len({library.current_stream(x[1]) for library in job.libraries}) > 1:
+        return NotImplemented  # Their streams must be ordered.
+    if scalars is not None:
+        job.request.check_scalars(scalars)
+    result = job.run(a, b, out, scalars)
+    if z:
+        z[0].written(out, out)
+    elif type(result) is np.ndarray and not result.ndim:
+        return result[()]
+    return result
+
+
+def multiply_unwrapped(
+    a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options
+) -> Any:
+    """For lists, subclasses, foreign arrays and lazy views, and for a stream that is named."""
+    operands = Operands((a, b), () if out is None else (out,))
+    operands.check_exact(options)
+    if out is None and operands.gpu is not None and operands.maker is None:
+        out = operands.new_foreign(plan(a, b, None, scalars, stream, options).request.out)
+        operands = Operands((a, b), (out,))
+    with operands.opened(stream) as (x, y, *rest):
+        target = rest[0] if rest else None
+        job = find_job(x, y, target, scalars, options, operands.lead)
+        result = job.run(x, y, target, scalars)
+    if out is not None:
+        return out
+    return operands.from_numpy(result, a, b) if operands.gpu is None else result
+
+
+def plan(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Job:
+    """The job that `multiply` would run, with nothing written."""
+    operands = Operands((a, b), () if out is None else (out,))
+    with operands.opened(stream, writes=False) as (x, y, *rest):
+        return find_job(x, y, rest[0] if rest else None, scalars, options, operands.lead)
+
+
+def find_job(a: Any, b: Any, out: Any, scalars: Scalars, options: Options, lead: Library) -> Job:
+    """For arrays that are plain already."""
+    z = None if out is None else signature_of(out)
+    job = job_for(signature_of(a), signature_of(b), z, options, lead)
+    if scalars is not None:
+        job.request.check_scalars(scalars)
+    return job

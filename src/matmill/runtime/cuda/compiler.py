@@ -1,0 +1,98 @@
+"""Kernels to machine code, by NVRTC. It needs no driver and no GPU."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from cuda import bindings
+from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+from matmill.errors import DeviceError
+from matmill.runtime.cache import cached
+from matmill.runtime.cuda.installation import check_driver, check_nvrtc, how_to_install
+from matmill.runtime.program import Kernel
+from matmill.runtime.source import translation_unit
+
+_INTRINSICS = Path(__file__).with_name("intrinsics.cuh")
+_OPTIONS = (
+    "--std=c++17",
+    "--device-int128",
+    "--device-as-default-execution-space",
+    "--ptxas-options=-v",
+)
+
+
+@functools.cache
+def version() -> str:
+    """Of the NVRTC in this process. One that PyTorch has loaded comes before any other."""
+    try:
+        major, minor = _check(nvrtc.nvrtcVersion())
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(
+            f"NVRTC, the kernel compiler, did not load ({str(error).splitlines()[0]}): "
+            f"{how_to_install()}"
+        ) from None
+    return f"{major}.{minor}"
+
+
+def location() -> str:
+    return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def knows(capability: tuple[int, int]) -> bool:
+    (known,) = _check(nvrtc.nvrtcGetSupportedArchs())
+    return 10 * capability[0] + capability[1] in known
+
+
+def check_fits(driver: str, capability: tuple[int, int]) -> None:
+    """Refuses, with the remedy, a compiler that cannot serve this driver and card."""
+    check_driver(driver, version(), bindings.__version__)
+    check_nvrtc(driver, version(), location(), knows(capability))
+
+
+def cubin(kernel: Kernel, architecture: str) -> bytes:
+    source = translation_unit(kernel, _INTRINSICS)
+    recipe = (source, "nvrtc", version(), architecture, *_OPTIONS)
+    if not kernel.is_parent:
+        return cached(recipe, lambda: compile_kernel(kernel, architecture)[0])
+    from matmill.runtime.cuda import linker
+
+    return cached(
+        (*recipe, *linker.recipe()),
+        lambda: linker.link(compile_kernel(kernel, architecture)[0], architecture),
+    )
+
+
+def compile_kernel(kernel: Kernel, architecture: str) -> tuple[bytes, str]:
+    """The binary, and the compiler's report of registers and spills."""
+    source = translation_unit(kernel, _INTRINSICS).encode()
+    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
+    options += [b"--relocatable-device-code=true"] * kernel.is_parent
+    (program,) = _check(nvrtc.nvrtcCreateProgram(source, kernel.source.name.encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        report = log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise DeviceError(
+                f"NVRTC {version()} could not compile {kernel.source.name} for {architecture}; "
+                f"please report it:\n{report}"
+            )
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), report
+    finally:
+        _check(nvrtc.nvrtcDestroyProgram(program))
+
+
+def _fetch(program: Any, size_of: Any, read: Any) -> bytes:
+    content = bytearray(*_check(size_of(program)))
+    _check(read(program, content))
+    return bytes(content)
+
+
+def _check(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise DeviceError(f"NVRTC failed with {result[0].name}")
+    return result[1:]

@@ -1,1 +1,0 @@
-"""Strategies for a GPU's ordinary cores, and the headers that every kernel shares."""
