@@ -46,7 +46,7 @@ def ratio(number: str) -> str:
 
 def cells(row: Record) -> dict[str, str]:
     least, most = row["min_speedup"], row["max_over_floor"]
-    target = f"≥ {float(least):.3g}" + f", ≤ {most}" * bool(most)
+    target = least and f"≥ {float(least):.3g}" + f", ≤ {most}" * bool(most)
     return {
         "row": row["name"],
         "strategy": row["strategy"],
@@ -56,6 +56,7 @@ def cells(row: Record) -> dict[str, str]:
         "speed-up": ratio(row["speedup"]),
         "over floor": most and ratio(row["over_floor"]),
         "target": target + " **missed**" * (row["met"] == "no"),
+        "note": row["note"] if row["family"] == "shapes" else "",
     }
 
 

@@ -296,3 +296,22 @@ def test_the_chart_can_be_drawn_again_from_the_csv(bench, tmp_path):
     assert first.read_bytes() == again.read_bytes()
     saved.write_text("1,2\n3,4\n")
     assert bench("--from-csv", saved, "--plot", again)[0] == 2
+
+
+@pytest.mark.parametrize("name", ["2048-shapes", "attention", "parameter", "backward"])
+def test_the_programs_whose_shapes_change_run(name):
+    pytest.importorskip("torch")
+    torch = libraries.Torch(None)
+    (row,) = map(shrunk, workloads.select(scenarios.scenarios(True), [name]))
+    result = measure(row, cpu(torch, torch=torch), BRIEF, None)
+    assert (result.check, result.best_peer) == ("ok", "torch"), result.note
+    assert measure(row, cpu(), BRIEF, None).check == "refuses"
+
+
+@pytest.mark.parametrize("name", ["2048-shapes", "parameter"])
+def test_a_program_with_a_wrong_product_is_caught(name, monkeypatch):
+    pytest.importorskip("torch")
+    torch = libraries.Torch(None)
+    (row,) = map(shrunk, workloads.select(scenarios.scenarios(True), [name]))
+    monkeypatch.setattr(matmill, "matmul", lambda a, b: 2 * a @ b)
+    assert measure(row, cpu(torch, torch=torch), BRIEF, None).check == "wrong"

@@ -251,7 +251,7 @@ def test_the_planner_never_chooses_one_and_loads_none():
         matmill.matmul_each([np.eye(2)], np.eye(2))
         x = problem.ArraySpec.dense((9, 4, 4), np.dtype("int32"))
         gpu = Gpu("T4", (7, 5), 40, 64 << 10, 4 << 20, 3e11, 1.59e9)
-        planner.choose_for_gpu(problem.pose(x, x, x, x.dtype, False, False), gpu, None)
+        planner.choose_for_gpu(problem.Problem(*problem.pose(x, x, x), x.dtype), gpu, None)
         assert "tiled" in list(matmill.strategies.ALL)
         print([name for name in sys.modules if ".classic" in name])
     """

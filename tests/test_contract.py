@@ -191,7 +191,7 @@ def planned_problems(name, gpu):
         problem = dense_problem(*shapes, dtype)
         with contextlib.suppress(ValueError):
             if isinstance(strategy, CpuStrategy):
-                taken.append(planner.choose_for_cpu(problem, Cpu(8), strategy))
+                taken.append(planner.search_for_cpu(problem, Cpu(8), strategy))
             else:
                 taken.append(planner.choose_for_gpu(problem, gpu, strategy))
     return taken

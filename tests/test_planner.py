@@ -19,6 +19,7 @@ from support import (
 )
 
 import matmill
+from matmill import planner
 from matmill.dtypes import DEVICE_DTYPES
 from matmill.planner import choose_for_gpu
 from matmill.problem import Problem
@@ -120,6 +121,7 @@ def test_panels_cover_the_result_once(target, a_shape, b_shape, layout, monkeypa
     arrays = [target.put(x).array for x in (a, b, out)]
     whole = target.call(matmill.plan, *arrays, beta=3).scratch_bytes
     monkeypatch.setattr(Problem, "scratch_limit", whole * 9 // 10)
+    monkeypatch.setattr(planner, "ALWAYS_ALLOWED_SCRATCH", 0)
     plan = target.call(matmill.plan, *arrays, alpha=2, beta=3)
     assert "panels" in str(plan)
     assert 0 < plan.scratch_bytes < whole

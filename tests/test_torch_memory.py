@@ -131,32 +131,29 @@ def test_a_tracer_sees_a_call_that_has_run_before(ones, products):
             assert traced(2 * ones()).equal(8 * ones())
 
 
-def test_the_gpus_shortcut_takes_only_tensors_with_memory(monkeypatch):
-    """It finds a plan by `signature`, and then reads pointers unchecked."""
+def test_the_short_way_takes_only_tensors_with_memory():
+    """It finds a plan by the signature, and then reads pointers unchecked."""
     from torch.utils.flop_counter import FlopCounterMode
-
-    from matmill.arrays.torch_layouts import SEEN
 
     def ones(*shape):
         return torch.ones(shape or (4, 4))
 
-    library = library_of(ones())
+    signature = library_of(ones()).signature_if_plain
     unfit = [*short_of_memory(ones), *zero_tensors(ones), torch._to_functional_tensor(ones())]
     unfit += [ones().refine_names("i", "j")] if hasattr(torch.Tensor, "names") else []
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    try:
-        for _ in ("unseen", "seen"):
-            for tensor in unfit:
-                assert library.signature(tensor) is None
-                assert library.signatures([ones(), tensor]) is None
-            assert library.signature(ones()) == library.signature(ones(5, 4)[1:]) is not None
-            assert library.signatures([ones(), ones()])
-        usual = library.signature(ones())
-        with FlopCounterMode(display=False):
-            tensor = ones()
-            assert library.signature(tensor) != usual
-    finally:
-        SEEN.clear()
+    unfit += [
+        ones().requires_grad_(),
+        ones().cfloat().conj(),
+        ones().to_sparse(),
+        ones().to("meta"),
+    ]
+    for _ in ("unseen", "seen"):
+        assert [signature(tensor) for tensor in unfit] == [None] * len(unfit)
+        assert signature(ones()) == signature(ones(5, 4)[1:]) is not None
+        with torch.no_grad():
+            assert signature(torch.nn.Parameter(ones())) == signature(ones())
+    with FlopCounterMode(display=False):
+        assert signature(ones()) is None
 
 
 @pytest.mark.parametrize("kind", ["meta", "fake"])

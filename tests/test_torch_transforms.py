@@ -187,7 +187,7 @@ def test_a_strategys_settings_reach_the_operator(torch):
 
     strategy = matmill.strategies.HostLoop(inner=General(splits=2))
     options = _parse(None, {"strategy": strategy})[2]
-    assert decode(encode(options), 1, 0, None) == (None, options)
+    assert decode(encode(options)) == options
 
 
 def test_transforms_can_be_compiled(torch, tracked, compiled):

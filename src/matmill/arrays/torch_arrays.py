@@ -17,7 +17,12 @@ from matmill.arrays.foreign import View
 from matmill.arrays.meaning import sparse_error
 from matmill.arrays.torch_checks import check_memory, check_no_names
 from matmill.arrays.torch_layouts import TORCH_DTYPES, gpu_of, layout_of, learn_layout, seen_with
-from matmill.arrays.torch_private import current_gpu, empty_on_current_gpu, is_in_forward_mode
+from matmill.arrays.torch_private import (
+    current_gpu,
+    empty_on_current_gpu,
+    is_in_forward_mode,
+    is_watched,
+)
 from matmill.dtypes import BFLOAT16
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of, dense_strides
 
@@ -37,7 +42,7 @@ class TorchLibrary(Library):
 
     def signature_if_plain(self, array: Any) -> Signature | None:
         try:
-            if (array.requires_grad or is_in_forward_mode()) and needs_gradient(array):
+            if (array.requires_grad and torch.is_grad_enabled()) or is_watched():
                 return None
             for recognises, known in seen_with(array.shape):
                 if recognises(array):

@@ -66,12 +66,12 @@ def seen_with(shape: Shape) -> list[tuple[Callable[[Any], bool], Layout]]:
 
 
 def learn_layout(tensor: Any) -> Layout | None:
-    """None unless the tensor is plain. A guard fails under a tracer, so this is asked then too."""
+    """None unless the tensor is plain."""
     if not (tensor.is_cuda or tensor.is_cpu) or tensor.dtype not in _FROM_TORCH:
         return None
     if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
         return None
-    if is_recorded() or torch_private.is_in_torch_func() or has_names(tensor):
+    if torch_private.is_in_torch_func() or has_names(tensor):
         return None
     # Zero tensors and wrappers have no memory. A guard tells them from a tensor that has.
     if not tensor.untyped_storage().data_ptr():
@@ -80,8 +80,3 @@ def learn_layout(tensor: Any) -> Layout | None:
     guard = torch_private.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     alike[:] = (guard.check, layout), *alike[: _MOST_ALIKE - 1]
     return layout
-
-
-def is_recorded() -> bool:
-    """Whether a tracer or a dispatch mode must see each operator."""
-    return bool(torch_private.dispatch_mode_count() or torch.jit.is_tracing())

@@ -43,7 +43,7 @@ FakeTensor = _find("_subclasses.FakeTensor")
 no_torch_function = _find("_C._disabled_torch_function_impl")
 is_zero_tensor = _find("Tensor._is_zerotensor")
 is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor")
-dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
+_dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
 is_in_torch_func = _find("_C._are_functorch_transforms_active")
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
 set_forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled")
@@ -57,6 +57,16 @@ _find("autograd.forward_ad._current_level")  # It changes, so it is read at each
 def is_in_forward_mode() -> bool:
     level: int = forward_ad._current_level
     return level >= 0
+
+
+def is_recorded() -> bool:
+    """Whether a tracer or a dispatch mode must see each operator."""
+    return bool(_dispatch_mode_count() or torch.jit.is_tracing())
+
+
+def is_watched() -> Any:
+    """`is_in_forward_mode() or is_recorded()` in one frame, since every call asks."""
+    return forward_ad._current_level >= 0 or _dispatch_mode_count() or torch.jit.is_tracing()
 
 
 def is_in_jvp() -> bool:

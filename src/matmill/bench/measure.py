@@ -6,6 +6,7 @@ from functools import partial
 
 from matmill.bench.machine import Machine
 from matmill.bench.operands import Operands
+from matmill.bench.programs import Program, run_program
 from matmill.bench.reference import Reference
 from matmill.bench.results import Result
 from matmill.bench.timing import Contender, Pace, describe, race
@@ -21,7 +22,11 @@ def measure(workload: Workload, machine: Machine, pace: Pace, strategy: Strategy
     try:
         for library in (machine.holder, *machine.peers.values()):
             library.release()
-        if isinstance(workload, Scenario):
+        if workload.peer and workload.peer not in machine.peers:
+            result.check, result.note = "refuses", f"its peer, {workload.peer}, is absent"
+        elif isinstance(workload, Program):
+            run_program(result, workload, machine)
+        elif isinstance(workload, Scenario):
             with workload.stage(workload, machine) as trial:
                 _run(result, trial, machine, pace)
         else:

@@ -21,6 +21,7 @@ class Result:
     refusals: dict[str, str] = field(default_factory=dict)
     error: float | None = None
     peer_error: float | None = None
+    compiling: float = 0.0  # The share of a program's calls that compiled a kernel.
 
     @property
     def best_peer(self) -> str | None:
@@ -47,6 +48,8 @@ class Result:
     def met(self) -> bool | None:
         """None with no target, or where the verdict would need a peer and none ran."""
         least, most = self.workload.min_speedup, self.workload.max_over_floor
+        if self.workload.most_compiling and self.check != "refuses":
+            return self.check == "ok" and self.compiling <= self.workload.most_compiling
         if (least is None and most is None) or self.check == "refuses":
             return None
         if self.check != "ok" or (most and self.over_floor and self.over_floor > most):

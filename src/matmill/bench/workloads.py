@@ -30,6 +30,8 @@ class Workload:
     min_speedup: float | None = None
     max_over_floor: float | None = None
     modulus: int | None = None  # With one, the values are residues.
+    most_compiling: float | None = None  # A target: the share of its calls that compile a kernel.
+    peer: str = ""  # A library that it cannot run without.
 
     @property
     def widened(self) -> DType | None:

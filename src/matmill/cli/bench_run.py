@@ -82,7 +82,7 @@ def conclude(results: list[Result]) -> None:
     if verdicts := [result.met for result in results if result.met is not None]:
         summary += f"; {sum(verdicts)} of {len(verdicts)} targets are met"
     if refused := len(results) - len(checks):
-        summary += f"; the strategy refuses {refused} more"
+        summary += f"; {refused} more cannot run"
     note(summary)
     if "wrong" in checks:
         raise typer.Exit(WRONG_PRODUCT)

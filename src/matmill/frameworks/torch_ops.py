@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from matmill import run
 from matmill.arrays import torch_private
 from matmill.arrays.torch_arrays import needs_gradient
-from matmill.arrays.torch_layouts import TORCH_DTYPES, is_recorded, numpy_dtype
+from matmill.arrays.torch_layouts import TORCH_DTYPES, numpy_dtype
 from matmill.frameworks import rules
 from matmill.frameworks.torch_options import decode, encode
 from matmill.options import Options, parse_scalars, with_scaling
@@ -35,7 +35,8 @@ def _run_into(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> 
 
 
 def _detached(tensor: Any) -> Any:
-    return tensor.detach() if tensor.requires_grad else tensor
+    """And of no subclass: the operator lends that to the result."""
+    return tensor.detach() if tensor.requires_grad or type(tensor) is not torch.Tensor else tensor
 
 
 def _result_spec(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> ArraySpec:
@@ -210,7 +211,7 @@ def transformed_product(a: Any, b: Any, alpha: Any, options: str) -> Any:
 
 
 def is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_recorded()
+    return torch.compiler.is_compiling() or torch_private.is_recorded()
 
 
 def recorded_product(a: Any, b: Any, alpha: Any, options: str) -> Any:

@@ -113,5 +113,5 @@ def _size_class(size: int) -> int:
 def sizes_of(p: Problem) -> Sizes:
     counts = (p.count, p.a.distinct, p.b.distinct) if p.count > 1 else (1, 1, 1)
     return Sizes._make(
-        [x if x <= LONGEST_EXACT_SIZE else _size_class(x) for x in (p.m, p.n, p.k, *counts)]
+        [x if x <= LONGEST_EXACT_SIZE else _size_class(x) for x in (p.m, p.n, p.k or 1, *counts)]
     )

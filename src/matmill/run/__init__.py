@@ -69,8 +69,9 @@ def plan(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Optio
 
 def find_job(a: Any, b: Any, out: Any, scalars: Scalars, options: Options, lead: Library) -> Job:
     """For arrays that are plain already."""
-    z = None if out is None else signature_of(out)
-    job = job_for(signature_of(a), signature_of(b), z, options, lead)
+    x, y, z = signature_of(a), signature_of(b), None if out is None else signature_of(out)
+    # A call by the short way must find the same job.
+    job = job_for(x, y, z, options) if lead is x[0] else job_for(x, y, z, options, lead)
     if scalars is not None:
         job.request.check_scalars(scalars)
     return job

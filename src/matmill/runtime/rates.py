@@ -112,7 +112,13 @@ class Rates:
 
 
 H100 = Rates()
-_UNTIMED = replace(H100, fused_caution=1.6)
+_MMA_SHARE = 0.62  # On Hopper, `mma.sync` reaches only this much of the peak. Elsewhere, all of it.
+_UNTIMED = replace(
+    H100,
+    fused_caution=1.6,
+    mma_issue=_MMA_SHARE * H100.mma_issue,
+    fused_mma_issue=_MMA_SHARE * H100.fused_mma_issue,
+)
 _CONSUMER = replace(_UNTIMED, float64_lanes=2, float64_tensor_lanes=2, int8_tensor_lanes=1024)
 
 _BY_CAPABILITY = {

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from matmill.bench.scenarios import each, exact, files, host
+from matmill.bench.programs import Products, Program
+from matmill.bench.scenarios import each, exact, files, host, shapes
 from matmill.bench.trial import Scenario
 from matmill.bench.workloads import Workload
 from matmill.dtypes import DEVICE_DTYPES
@@ -34,7 +35,59 @@ def scenarios(on_gpu: bool) -> list[Workload]:
             for n in _CHOICE_SIDES
         ),
         _row("limit-16384", host.memory_limit, "int32", (16384, 16384), 1 / 2),
+        *_changing_shapes(),
     ]
+
+
+def _changing_shapes() -> list[Workload]:
+    tokens, square, small = (256, 4096), (4096, 4096), (64, 64)
+    return [
+        _program("first-seen", shapes.transformer, "bfloat16", tokens, square, 2),
+        _row(
+            "2048-shapes",
+            shapes.round_and_round,
+            "bfloat16",
+            (512, 4096),
+            0.7,
+            b_shape=square,
+            peer="torch",
+        ),
+        _program(
+            "empty-cache", shapes.transformer, "bfloat16", tokens, square, 0.33, starts_empty=True
+        ),
+        _program("attention", shapes.attention, "bfloat16", (32, 1, 128), (32, 128, 1152), 0.6),
+        _program(
+            "random-100",
+            shapes.random_sides,
+            "float32",
+            square,
+            square,
+            None,
+            starts_empty=True,
+            most_compiling=1 / 3,
+        ),
+        _program(
+            "first-i32",
+            shapes.one_product,
+            "int32",
+            square,
+            square,
+            2,
+            starts_empty=True,
+            peer="cupy",
+        ),
+        _row("parameter", shapes.parameter, "float32", small, 0.9, peer="torch"),
+        _row("backward", shapes.backward, "float32", small, 0.5, peer="torch"),
+    ]
+
+
+def _program(
+    name: str, products: Products, dtype: str, a: Shape, b: Shape, target: float | None, **rest: Any
+) -> Program:
+    element = DEVICE_DTYPES[dtype]
+    return Program(
+        "shapes", name, element, element, a, b, min_speedup=target, products=products, **rest
+    )
 
 
 def _row(name: str, stage: Any, dtype: str, shape: Shape, target: float, **rest: Any) -> Scenario:
