@@ -1,5 +1,6 @@
 """The kernel cache is disposable: whatever is wrong with it, the product is right."""
 
+import os
 import shlex
 
 import numpy as np
@@ -26,6 +27,19 @@ def test_an_entry_is_built_once_for_each_recipe():
     assert cache.cached(["ab", "c"], lambda: b"first") == b"first"
     assert cache.cached(["a", "bc"], lambda: b"second") == b"second"
     assert cache.cached(["ab", "c"], never) == b"first"
+
+
+def test_a_full_cache_drops_what_was_read_longest_ago(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
+    cache.cached(["old"], lambda: bytes(1000))
+    (old,) = folder.iterdir()
+    (other := folder / "my.kernel").write_bytes(bytes(5000))
+    for path in (old, other):
+        os.utime(path, (0, 0))
+    for name in ("new", "newest"):
+        cache.cached([name], lambda: bytes(1000))
+    assert (old.exists(), other.exists()) == (False, True)
+    assert cache.cached(["new"], never) == cache.cached(["newest"], never)
 
 
 @pytest.mark.parametrize(

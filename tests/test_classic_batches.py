@@ -59,7 +59,7 @@ def queued(monkeypatch, fresh_plans):
     """What the emulator is asked to run, as if it had streams, and a cuBLAS for float32."""
     record, load = [], Emulator.load
 
-    def recording(device, launches, gemm=None):
+    def recording(device, launches, gemm=None, likely=()):
         run = load(device, launches)
 
         def recorded(call, stream):

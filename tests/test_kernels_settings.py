@@ -4,14 +4,19 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support import BFLOAT16, CUDA, EMULATOR, laid_out, on, random_operands, random_values
+from support import BFLOAT16, CUDA, EMULATOR, H100, laid_out, on, random_operands, random_values
 
 import matmill
+from matmill.arrays.numpy_arrays import NUMPY
 from matmill.kernels import launches
 from matmill.kernels.general import block_tiles
 from matmill.kernels.tensor_core import residues
+from matmill.options import DEFAULTS
+from matmill.planner import choose_for_gpu
+from matmill.run.job import make_request
 from matmill.runtime.cuda import open_gpu
 from matmill.runtime.emulator import open_emulator
+from matmill.runtime.program import CALL
 from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
 
 kernels = on(EMULATOR, CUDA)
@@ -243,6 +248,20 @@ def test_cublas_takes_a_batch_that_shares_b_as_one_tall_matrix(target, dtype, la
     plan = target.call(matmill.plan, target.put(a).array, target.put(b).array)
     assert plan._job.choice.panels[0].program.gemm.sizes == (903, 259, 515, 1)
     target.check(a, b, random_values((301, 3, 259), dtype, 2), alpha=2, beta=-1)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("dtype", ["float16", "float64", "complex64", "complex128"])
+def test_what_cublas_cannot_read_is_packed_unchanged(dtype):
+    a, b = laid_out(random_values((9, 20), dtype), "stepped"), random_values((20, 7), dtype)
+    problem = make_request(NUMPY.describe(a), NUMPY.describe(b), None, DEFAULTS).problem()
+    program = choose_for_gpu(problem, H100, Cublas()).panels[0].program
+    scratch = np.zeros(program.scratch_bytes, np.uint8)
+    call = CALL.pack(a.ctypes.data, b.ctypes.data, 0, scratch.ctypes.data, b"")
+    open_emulator().load(program.launches)(call, 0)
+    packed = program.gemm.operands[0]
+    strides = packed.pitch * a.itemsize, a.itemsize
+    assert (np.ndarray(a.shape, dtype, scratch, packed.offset, strides) == a).all()
 
 
 @on(EMULATOR.using(General(64, 1)), CUDA.using(General(64, 1)))

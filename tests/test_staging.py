@@ -45,7 +45,7 @@ class PretendGpu:
         self.new_stream = itertools.count(100).__next__
         self._queued, self._lock = collections.defaultdict(list), threading.RLock()
 
-    def load(self, launches, gemm=None):
+    def load(self, launches, gemm=None, likely=()):
         run = open_emulator().load(launches, gemm)
         return lambda call, stream: self._queued[stream].append(functools.partial(run, call, 0))
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -30,7 +30,7 @@ from matmill.kernels.tuned import (
 from matmill.panels import OUT, A, B, Panels
 from matmill.problem import ALWAYS_ALLOWED_SCRATCH, Matrices, Problem, Shape, alignment_of
 from matmill.runtime.cpu import Cpu
-from matmill.runtime.program import Gpu
+from matmill.runtime.program import Gpu, Kernel
 from matmill.strategy import (
     ClassicStrategy,
     CpuStrategy,
@@ -43,6 +43,7 @@ from matmill.strategy import (
 S = TypeVar("S", bound=Strategy)
 
 _NARROWEST_PANEL = 256  # Below this, packing the other operand again costs more than the product.
+_NEARBY_FACTORS = [2.0 ** (sign * power) for power in range(1, 9) for sign in (1, -1)]
 _NUMPY: CpuStrategy = strategies.NumPy()
 _WITHOUT_KERNELS = _NUMPY, strategies.Blas()
 _TUNED = [x for x in strategies.AUTOMATIC if isinstance(x, TunedStrategy)]
@@ -154,6 +155,22 @@ def pick(spec: Spec, sizes: Sizes, forced: Strategy | None) -> Candidate | None:
                 if call + handicap < least:
                     least, best = call + handicap, (device, splits, variant, strategy, handicap)
     return best and Candidate(least, *best)
+
+
+def kernels_nearby(problem: Problem, gpu: Gpu) -> Iterator[Kernel]:
+    """Those of the same spec at other sizes, likeliest first. M is what changes most often."""
+    p, found = problem.folded(), []
+    spec = spec_of(p, gpu)
+    for axes, factor in itertools.product(("m", "n", "k", "mn", "mk", "mnk"), _NEARBY_FACTORS):
+        m, n, k = (math.ceil(getattr(p, x) * (factor if x in axes else 1)) or 1 for x in "mnk")
+        a, b = replace(p.a, rows=m, cols=k), replace(p.b, rows=k, cols=n)
+        other = p.over(a, b, replace(p.out, rows=m, cols=n))
+        best = pick(spec, sizes_of(other), None)
+        if best and best.handicap <= gpu.rates.special_kernel_handicap:  # Else it serves one shape.
+            found.append((best, other))
+    for best, other in sorted(found, key=lambda pair: pair[0].handicap):
+        with contextlib.suppress(UnsuitableError):
+            yield from (launch.kernel for launch in best.bind(other).launches)
 
 
 def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[KernelStrategy]:

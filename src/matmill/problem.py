@@ -27,7 +27,7 @@ def ceil_div(x: int, y: int) -> int:
 
 
 def round_up(x: int, multiple: int) -> int:
-    return ceil_div(x, multiple) * multiple
+    return x + -x % multiple
 
 
 def alignment_of(*byte_counts: int) -> int:
@@ -37,11 +37,11 @@ def alignment_of(*byte_counts: int) -> int:
 
 def dense_strides(shape: Sequence[int], unit: int = 1) -> Shape:
     """The strides of a row-major array with no gaps."""
-    strides = []
-    for size in reversed(shape):
-        strides.append(unit)
+    strides: Shape = ()
+    for size in shape[::-1]:
+        strides = (unit, *strides)
         unit *= size
-    return tuple(strides[::-1])
+    return strides
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -122,14 +122,11 @@ class Matrices:
     @property
     def end(self) -> int:
         """The elements from its pointer to one past the last in memory."""
-        end = 1
-        for size, stride in (
-            (self.rows, self.row_stride),
-            (self.cols, self.col_stride),
-            *zip(self.batch, self.batch_strides, strict=True),
-        ):
+        down, across = (self.rows - 1) * self.row_stride, (self.cols - 1) * self.col_stride
+        end = 1 + (down if down > 0 else 0) + (across if across > 0 else 0)
+        for axis, stride in enumerate(self.batch_strides):
             if stride > 0:
-                end += (size - 1) * stride
+                end += (self.batch[axis] - 1) * stride
         return end
 
     @property
@@ -304,19 +301,17 @@ def pose(a: ArraySpec, b: ArraySpec, out: ArraySpec) -> tuple[Matrices, Matrices
 
 
 def _as_matrices(spec: ArraySpec, has_rows: bool, has_cols: bool, batch: Shape) -> Matrices:
-    size = spec.dtype.itemsize
-    if len(spec.shape) == has_rows + has_cols == 2:  # The commonest case, with no loop.
-        (rows, cols), (down, across) = spec.shape, spec.strides
-        down, across = down // size * (rows > 1), across // size * (cols > 1)
-        return Matrices(
-            spec.dtype, rows, cols, down, across, batch, (0,) * len(batch), spec.alignment
-        )
-    sizes = list(spec.shape)
-    steps = [step // size if n > 1 else 0 for n, step in zip(sizes, spec.strides, strict=True)]
-    cols, col_stride = (sizes.pop(), steps.pop()) if has_cols else (1, 0)
-    rows, row_stride = (sizes.pop(), steps.pop()) if has_rows else (1, 0)
-    strides = ((0,) * len(batch) + tuple(steps))[len(steps) :]
-    return Matrices(spec.dtype, rows, cols, row_stride, col_stride, batch, strides, spec.alignment)
+    shape, strides, dtype = spec.shape, spec.strides, spec.dtype
+    if not has_cols:
+        shape, strides = (*shape, 1), (*strides, 0)
+    if not has_rows:
+        shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
+    size, rows, cols = dtype.itemsize, shape[-2], shape[-1]
+    down, across = strides[-2] // size if rows > 1 else 0, strides[-1] // size if cols > 1 else 0
+    steps: Shape = ()
+    for axis in range(-len(batch) - 2, -2):
+        steps += (strides[axis] // size if -axis <= len(shape) and shape[axis] > 1 else 0,)
+    return Matrices(dtype, rows, cols, down, across, batch, steps, spec.alignment)
 
 
 def merge_batch_axes(

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from matmill.errors import format_bytes
 from matmill.problem import ArraySpec
 
+_BYTE = np.dtype(np.uint8)
+
 #: All of an array that a plan depends on, as a tuple that is quick to make and to hash: its
 #: library, its GPU, whether it is writable, and then what that library's `spec` needs.
 Signature: TypeAlias = tuple[Any, ...]
@@ -54,7 +56,7 @@ class Library(ABC):
 
     def scratch_allocator(self, size: int, gpu: int) -> Callable[[], Any]:
         """Makes bytes that are dropped while the work that uses them is still queued."""
-        return self.allocator(ArraySpec.dense((size,), np.dtype(np.uint8)), gpu)
+        return self.allocator(ArraySpec((size,), (1,), _BYTE), gpu)
 
     @abstractmethod
     def current_stream(self, gpu: int) -> int: ...

@@ -44,12 +44,12 @@ class TorchLibrary(Library):
         try:
             if (array.requires_grad and torch.is_grad_enabled()) or is_watched():
                 return None
-            for recognises, known in seen_with(array.shape):
+            for recognises, known in (alike := seen_with(array.shape)):
                 if recognises(array):
                     layout = known
                     break
             else:
-                if not (new := learn_layout(array)):
+                if not (new := learn_layout(array, alike)):
                     return None
                 layout = new
             misalignment, itemsize = array.data_ptr() % VECTOR_BYTES, layout.itemsize

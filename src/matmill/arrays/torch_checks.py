@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 
 from matmill.arrays import torch_private
 
+_MAY_BE_NAMED = hasattr(torch.Tensor, "names")  # PyTorch 2.13 has no named tensors.
+
 
 def has_names(tensor: Any) -> bool:
-    return any(getattr(tensor, "names", ()))  # PyTorch 2.13 has no named tensors.
+    return _MAY_BE_NAMED and tensor.has_names()
 
 
 def check_no_names(tensor: Any) -> None:
@@ -56,9 +59,7 @@ def check_class(tensor: Any) -> None:
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from a tensor's first to its last."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def check_memory(tensor: Any) -> None:

@@ -41,6 +41,7 @@ def numpy_dtype(dtype: Any) -> DType:
     return _FROM_TORCH[dtype]
 
 
+@functools.cache
 def gpu_of(device: Any) -> int | None:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"matmill cannot reach a tensor on {device}: move it with cpu()")
@@ -55,7 +56,7 @@ def layout_of(tensor: Any) -> Layout:
 def _layout(shape: Shape, steps: Shape, theirs: Any, device: Any) -> Layout:
     dtype = numpy_dtype(theirs)
     size = dtype.itemsize
-    strides = tuple([step * size for step in steps])
+    strides = tuple(map(size.__mul__, steps))
     return Layout(tuple(shape), strides, dtype, gpu_of(device), span(shape, steps) * size, size)
 
 
@@ -65,18 +66,21 @@ def seen_with(shape: Shape) -> list[tuple[Callable[[Any], bool], Layout]]:
     return []
 
 
-def learn_layout(tensor: Any) -> Layout | None:
-    """None unless the tensor is plain."""
+def learn_layout(tensor: Any, alike: list[tuple[Callable[[Any], bool], Layout]]) -> Layout | None:
+    """Adds it to those that were `seen_with` its shape. None unless the tensor is plain."""
     if not (tensor.is_cuda or tensor.is_cpu) or tensor.dtype not in _FROM_TORCH:
         return None
     if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
         return None
-    if torch_private.is_in_torch_func() or has_names(tensor):
-        return None
     # Zero tensors and wrappers have no memory. A guard tells them from a tensor that has.
-    if not tensor.untyped_storage().data_ptr():
+    if (
+        torch_private.is_in_torch_func()
+        or has_names(tensor)
+        or not tensor.untyped_storage().data_ptr()
+    ):
         return None
-    layout, alike = layout_of(tensor), seen_with(tensor.shape)
+    layout = layout_of(tensor)
     guard = torch_private.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    alike[:] = (guard.check, layout), *alike[: _MOST_ALIKE - 1]
+    alike.insert(0, (guard.check, layout))
+    del alike[_MOST_ALIKE:]
     return layout

@@ -5,6 +5,7 @@ Terms are in seconds. Things that happen together are joined by `overlapped`.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from matmill.dtypes import DType, accumulator
@@ -17,8 +18,7 @@ _MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
 
 def overlapped(first: float, second: float, third: float = 0.0, fourth: float = 0.0) -> float:
     """The longest, and more where another comes close to it."""
-    total: float = (first**4 + second**4 + third**4 + fourth**4) ** 0.25
-    return total
+    return math.sqrt(math.hypot(first * first, second * second, third * third, fourth * fourth))
 
 
 def multiplies_per_clock(dtype: DType, gpu: Gpu, *, on_tensor_cores: bool = False) -> float:
@@ -104,6 +104,12 @@ class TiledCost:
             host_seconds(rates, self.launches),
         )
 
+    @property
+    def multiply_seconds(self) -> float:
+        """For each multiplication, at best."""
+        volume = math.prod(self.tile) * self.matrices * self.spec.gpu.multiprocessors
+        return self.slowdown * self._terms[0] / volume
+
     def tiles(self, m: int, n: int, count: int) -> int:
         """With clusters made whole."""
         (rows, cols, _), (down, across) = self.tile, self.cluster
@@ -118,13 +124,13 @@ class TiledCost:
         filling = min(self.resident // tiles, k // self.tile[2])
         if filling <= fewest:
             return [fewest]
-        return [fewest, *[x for x in (filling, filling // 2, filling // 4) if x > fewest]]
+        # A wide result's partial sums can cost more than half the card standing idle.
+        return [fewest, filling] if filling // 2 <= fewest else [fewest, filling, filling // 2]
 
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
         m, n, k, count, a_count, b_count = sizes
         step, tile, step_wait, tile_wait, a_line, b_line, serial, partial, host = self._terms
-        rows, cols, depth = self.tile
-        gpu = self.spec.gpu
+        (rows, cols, depth), gpu = self.tile, self.spec.gpu
         tiles, moving = self.tiles(m, n, count), self.traffic.seconds(sizes)
         loading = (m if m < rows else rows) * a_line + (n if n < cols else cols) * b_line
         serial += k * (a_count * m * self.packing[1] + b_count * n * self.packing[2])
@@ -132,17 +138,16 @@ class TiledCost:
         for splits in self.split_counts(tiles, k):
             steps = -(-k // (splits * depth))
             blocks = tiles * -(-k // (steps * depth))
-            rounds, waves = -(-blocks // gpu.multiprocessors), -(-blocks // self.resident)
-            issuing, waiting = (
-                rounds * (steps * step + tile),
-                waves * (steps * step_wait + tile_wait),
-            )
-            device = serial + self.slowdown * overlapped(
-                issuing, waiting, rounds * steps * loading, moving
-            )
+            rounds = -(-blocks // gpu.multiprocessors)
+            issuing = rounds * (steps * step + tile)
+            waiting = -(-blocks // self.resident) * (steps * step_wait + tile_wait)
+            # While other SMs are idle, one can take more than its share of the L2 cache.
+            shares = max(blocks / gpu.multiprocessors, rounds / gpu.rates.l2_lone_speedup)
+            busy = overlapped(issuing, waiting, shares * steps * loading, moving)
+            device = serial + self.slowdown * busy
             if blocks > tiles:
                 device += gpu.rates.split_k_seconds + blocks // tiles * count * m * n * partial
-            call = call_seconds(host + (blocks > tiles) * gpu.rates.host_launch, device)
+            call = call_seconds(host + gpu.rates.host_launch if blocks > tiles else host, device)
             estimates.append((call, device, splits))
         return estimates
 
@@ -155,10 +160,12 @@ class StreamingCost:
     traffic: Traffic
     result_clocks: float
     multiply_clocks: float
+    matrix_clocks: float = 0.0
 
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
         gpu, results = self.gpu, sizes.matrices * sizes.m * sizes.n
         clocks = results * (self.result_clocks + sizes.k * self.multiply_clocks)
+        clocks += sizes.matrices * self.matrix_clocks
         issuing = clocks / (gpu.multiprocessors * gpu.clock)
         device = gpu.rates.launch_seconds + overlapped(issuing, self.traffic.seconds(sizes))
         return [(call_seconds(host_seconds(gpu.rates, 1), device), device, 1)]

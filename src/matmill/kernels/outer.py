@@ -56,7 +56,9 @@ class _Variant(Variant):
         loads = 1 / width + (8 if spec.b.by_rows else 1) / rows
         multiply = loads * rates.outer_term_clocks + 1 / multiplies_per_clock(spec.sum_dtype, gpu)
         traffic = Traffic.of(spec, rates.outer_traffic)
-        self.cost = StreamingCost(gpu, traffic, rates.outer_result_clocks / width, multiply)
+        self.cost = StreamingCost(
+            gpu, traffic, rates.outer_result_clocks / width, multiply, rates.outer_matrix_clocks
+        )
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         rows = _band_rows(p, self._width)

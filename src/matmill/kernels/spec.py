@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -29,6 +30,9 @@ class Layout(NamedTuple):
         return width if self.alignment >= width * size else 1
 
 
+_known = functools.cache(Layout)  # There are few, and finding one is quicker than making it.
+
+
 def _layout(x: Matrices, by_rows: bool, is_transposed: bool = False) -> Layout:
     if by_rows:
         length, step, lines, pitch = x.cols, x.col_stride, x.rows, x.row_stride
@@ -38,12 +42,12 @@ def _layout(x: Matrices, by_rows: bool, is_transposed: bool = False) -> Layout:
     size = dtype.itemsize
     divisor = math.gcd(length, 4 if size >= 4 else VECTOR_BYTES // size)
     if step != 1 and length > 1:
-        return Layout(dtype, by_rows, 0, divisor, False, abs(step) * size >= SECTOR_BYTES)
+        return _known(dtype, by_rows, 0, divisor, False, abs(step) * size >= SECTOR_BYTES)
     # An address is known only up to a vector. One that is so aligned is taken to begin a sector.
     start = SECTOR_BYTES if x.alignment == VECTOR_BYTES else x.alignment
     alignment = math.gcd(start, size * math.gcd(pitch, *x.batch_strides))
     is_pitched = (pitch >= length or lines == 1) and min(x.batch_strides) >= 0
-    return Layout(dtype, by_rows, alignment, divisor, is_pitched, False)
+    return _known(dtype, by_rows, alignment, divisor, is_pitched, False)
 
 
 def _lies_along_k(lines: int, line_stride: int, k: int, k_stride: int) -> bool:
@@ -104,14 +108,13 @@ class Sizes(NamedTuple):
     b_matrices: int
 
 
+@functools.lru_cache(4096)
 def _size_class(size: int) -> int:
-    """A multiple of 8, with at most five significant bits."""
-    grain = 8 if size < 256 else 1 << size.bit_length() - 5
+    """Six significant bits keep the count of 128-wide tiles exact, up to 8192."""
+    grain = 1 if size <= LONGEST_EXACT_SIZE else 8 if size < 512 else 1 << size.bit_length() - 6
     return size + -size % grain
 
 
 def sizes_of(p: Problem) -> Sizes:
     counts = (p.count, p.a.distinct, p.b.distinct) if p.count > 1 else (1, 1, 1)
-    return Sizes._make(
-        [x if x <= LONGEST_EXACT_SIZE else _size_class(x) for x in (p.m, p.n, p.k or 1, *counts)]
-    )
+    return Sizes._make(map(_size_class, (p.m, p.n, p.k or 1, *counts)))

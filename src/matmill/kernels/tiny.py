@@ -34,27 +34,39 @@ class Tiny(TunedStrategy):
 class _Family(Family):
     def __init__(self, spec: Spec) -> None:
         self.handicap = 2 * spec.gpu.rates.special_kernel_handicap  # It serves only one shape.
-        self._variant = functools.cache(functools.partial(_Variant, spec))
+        self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
 
     def variants(self, sizes: Sizes) -> list[Variant]:
         short, long = sorted(sizes[:2])
         if max(short, sizes.k) > _LONGEST_SIDE:
             raise UnsuitableError(f"it takes sides up to {_LONGEST_SIDE}")
-        return [self._variant(min(short, 4), min(long, 4) if long <= _LONGEST_SIDE else 2)]
+        if long <= _LONGEST_SIDE:
+            return [self._variant(min(short, 4), min(long, 8), False, False)]
+        by_rows = self._spec.a.by_rows and sizes.m > sizes.n
+        is_nested = sizes.matrices > 1
+        return [self._variant(min(short, 4), 2, not by_rows, is_nested)]
 
 
 class _Variant(Variant):
-    """Its estimate is for a typical register tile. The best is sought only once it has won."""
+    """Its estimate is for a typical register tile. The best is sought only once it has won.
+
+    A tall matrix is a batch of its rows. That batch `is_innermost` in memory unless the matrix
+    lies by rows, and `is_nested` where there are several matrices.
+    """
 
     name = "groups"
 
-    def __init__(self, spec: Spec, rows: int, cols: int) -> None:
+    def __init__(
+        self, spec: Spec, rows: int, cols: int, is_innermost: bool, is_nested: bool
+    ) -> None:
         gpu, rates, size = spec.gpu, spec.gpu.rates, spec.a.dtype.itemsize
-        arithmetic = rates.tiny_multiply_issue / multiplies_per_clock(spec.sum_dtype, gpu)
+        arithmetic = 1 / multiplies_per_clock(spec.sum_dtype, gpu)
         reading = rates.tiny_shared_clocks * max(size, 4) * (1 / rows + 1 / cols)
         clocks = (arithmetic + reading) / (4 if size == 1 and spec.dtype.kind in "iu" else 1)
+        clocks *= rates.tiny_nested_issue if is_nested else 1
+        a, b, out = (x.dtype.itemsize + is_innermost * rates.tiny_innermost_bytes for x in spec[:3])
         self._spec = spec
-        self.cost = StreamingCost(gpu, Traffic.of(spec, rates.tiny_traffic), 0, clocks)
+        self.cost = StreamingCost(gpu, Traffic.of(spec, rates.tiny_traffic, (a, b, out)), 0, clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         p = _as_tiny_batch(p)

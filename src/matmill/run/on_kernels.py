@@ -10,7 +10,7 @@ from typing import Any
 from matmill.arrays.base import Library
 from matmill.kernels.walks import copy_launch
 from matmill.options import Scalars
-from matmill.planner import choose_for_gpu, losers, search
+from matmill.planner import choose_for_gpu, kernels_nearby, losers, search
 from matmill.problem import ArraySpec
 from matmill.run.job import Job, Request
 from matmill.run.loops import over_batch
@@ -41,7 +41,8 @@ class KernelJob(Job):
         if self._uses_cublas and not device.start_cublas():
             self._facts = device.gpu.without_cublas
             self.choice = choice = choose_for_gpu(problem, self._facts, request.strategy)
-        self._pointer_a, self._pointer_b, self._pointer_out = [x.pointer for x in readers]
+        self._pointer_a, self._pointer_b = readers[0].pointer, readers[1].pointer
+        self._pointer_out = readers[2].pointer
         self._unscaled = request.pack_scalars(None)
         self._allocate = library.allocator(request.out, gpu)
         scratch = choice.scratch_bytes
@@ -100,7 +101,8 @@ class KernelJob(Job):
         device, steps, runners = self._device, [], {}
         for p, offsets in self.choice.panels:
             if id(p) not in runners:  # Most panels are alike.
-                runners[id(p)] = over_batch(device, device.load(p.launches, p.gemm), p)
+                likely = () if self.request.strategy else kernels_nearby(p.problem, self._facts)
+                runners[id(p)] = over_batch(device, device.load(p.launches, p.gemm, likely), p)
             steps.append((runners[id(p)], p.problem.swapped, *offsets))
         if len(steps) == 1 and self._is_aligned and not (self._allocate_scratch or steps[0][1]):
             self._only_runner = steps[0][0]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from array import array
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,7 +25,7 @@ LEGACY_STREAM = 1  # The stream that all threads share, which the array librarie
 
 def int64s(*values: int) -> bytes:
     """A kernel's parameter: a struct of int64."""
-    return array("q", values).tobytes()
+    return struct.pack(f"{len(values)}q", *values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +71,9 @@ class Kernel:
         return self.source.stem
 
     @functools.cached_property
-    def _hash(self) -> int:
-        return hash((self.source, self.constants))
-
-    def __hash__(self) -> int:
-        return self._hash
+    def key(self) -> str:
+        """Equal for equal kernels, and far quicker to look up by."""
+        return sys.intern(repr(self))
 
 
 class TensorMap(NamedTuple):
@@ -144,8 +142,13 @@ class KernelDevice(Protocol):
     name: str
     gpu: Gpu
 
-    def load(self, launches: Sequence[Launch], gemm: Gemm | None = None) -> Runner:
-        """Compile whatever is not yet compiled, so that running cannot fail for that reason."""
+    def load(
+        self, launches: Sequence[Launch], gemm: Gemm | None = None, likely: Iterable[Kernel] = ()
+    ) -> Runner:
+        """Compile whatever is not yet compiled, so that running cannot fail for that reason.
+
+        While it waits for a compile, idle cores may compile the first of the `likely` kernels.
+        """
 
     def start_cublas(self) -> bool:
         """Loads cuBLAS, and says whether that worked."""

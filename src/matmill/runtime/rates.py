@@ -17,6 +17,7 @@ class Rates:
     int32_lanes: int = 64
     float64_tensor_lanes: int = 128  # As fast as the card multiplies them, on any of its units.
     int8_tensor_lanes: int = 4096  # A type of n bytes gets 1/n of this.
+    int8_mma_lanes: int = 2560  # By `mma.sync`, which reaches that peak on all but Hopper.
 
     # What the planner prefers. A kernel that serves few shapes must repay its compile.
     shared_kernel_handicap: float = 1e-6
@@ -24,102 +25,101 @@ class Rates:
     fused_caution: float = 1.04  # A near tie goes to cuBLAS.
 
     # Fitted: the host's seconds for a call.
-    host_call: float = 7e-06
-    host_launch: float = 3.5e-06
-    host_cublas: float = 1.5e-05
+    host_call: float = 7.3e-06
+    host_launch: float = 5.85e-06
+    host_cublas: float = 1.94e-05
 
     # Fitted: what all kernels share. A `traffic` is the time for a byte, over that of a copy's.
-    launch_seconds: float = 1.5e-06
-    l2_speedup: float = 1.5  # Over memory, for arrays that stay in the cache.
-    l2_bytes_per_clock: float = 42
-    split_k_seconds: float = 2.5e-06
-    split_k_traffic: float = 2
+    launch_seconds: float = 1.65e-06
+    l2_speedup: float = 1.6  # Over memory, for arrays that stay in the cache.
+    l2_bytes_per_clock: float = 27.3
+    l2_lone_speedup: float = 1.79
+    split_k_seconds: float = 1.64e-06
+    split_k_traffic: float = 2.68
 
-    general_float_issue: float = 1.4  # Issue slots for a multiply-add.
-    general_integer_issue: float = 1.02
-    general_step_clocks: float = 47  # A warp's.
-    general_load_clocks: float = 1.5
-    general_store_clocks: float = 7.1
-    general_step_latency: float = 380
-    general_arithmetic_latency: float = 5.2  # A lone warp's time over its share of the SM's.
-    general_traffic: float = 1.13
+    general_float_issue: float = 1.41  # Issue slots for a multiply-add.
+    general_integer_issue: float = 1.01
+    general_step_clocks: float = 44.1  # A warp's.
+    general_load_clocks: float = 1.31
+    general_store_clocks: float = 6.87
+    general_step_latency: float = 403
+    general_arithmetic_latency: float = 6.57  # A lone warp's time over its share of the SM's.
+    general_traffic: float = 1.36
 
-    skinny_multiply_issue: float = 1.56
-    skinny_unpack_clocks: float = 0.38  # For an element narrower than a register.
-    skinny_load_clocks: float = 3.1
-    skinny_store_clocks: float = 10
-    skinny_shuffle_clocks: float = 1.3
-    skinny_read_line_clocks: float = 0.6  # For each cache line that a warp's access touches.
-    skinny_write_line_clocks: float = 3.7
-    skinny_step_latency: float = 965
-    skinny_issue_latency: float = 5.9
-    skinny_traffic: float = 0.94
+    skinny_multiply_issue: float = 1.67
+    skinny_unpack_clocks: float = 0.39  # For an element narrower than a register.
+    skinny_load_clocks: float = 2.82
+    skinny_store_clocks: float = 9.64
+    skinny_shuffle_clocks: float = 1.81
+    skinny_read_line_clocks: float = 0.489  # For each cache line that a warp's access touches.
+    skinny_write_line_clocks: float = 4.13
+    skinny_step_latency: float = 951
+    skinny_issue_latency: float = 6.12
+    skinny_traffic: float = 0.993
 
-    tiny_multiply_issue: float = 1.5
-    tiny_shared_clocks: float = 0.002  # Reading shared memory, for each byte that is multiplied.
-    tiny_traffic: float = 1
+    tiny_shared_clocks: float = 0.0137  # Reading shared memory, for each byte that is multiplied.
+    tiny_nested_issue: float = 3.85
+    tiny_innermost_bytes: float = 3.46  # More traffic, for each element.
+    tiny_traffic: float = 0.947
 
-    outer_term_clocks: float = 0.04  # Loading A, for each term of a thread's results.
-    outer_result_clocks: float = 0.1
-    outer_traffic: float = 1.04
+    outer_term_clocks: float = 0.0713  # Loading A, for each term of a thread's results.
+    outer_result_clocks: float = 0.394
+    outer_matrix_clocks: float = 152
+    outer_traffic: float = 0.961
 
-    fused_mma_issue: float = 2.1  # The time of `mma.sync` over that at the peak rate.
-    fused_float64_issue: float = 0.9
-    fused_promotion_issue: float = 1.5  # Of float64 sums that start from zero.
-    fused_step_clocks: float = 200  # A warp's.
-    fused_load_clocks: float = 12.6
-    fused_cut_clocks: float = 5  # For each register that is cut into planes.
-    fused_tile_clocks: float = 200
-    fused_staging_clocks: float = 59  # For each accumulator that leaves through shared memory.
-    fused_ragged_clocks: float = 3550  # For the ends of a tile's rows, of one-byte elements.
-    fused_warp_latency: float = 1.83
-    fused_staging_latency: float = 1370
-    fused_traffic: float = 1.08
+    fused_float64_issue: float = 0.529
+    fused_promotion_issue: float = 0.804  # Of float64 sums that start from zero.
+    fused_step_clocks: float = 256  # A warp's.
+    fused_load_clocks: float = 14.4
+    fused_cut_clocks: float = 1.84  # For each register that is cut into planes.
+    fused_tile_clocks: float = 293
+    fused_staging_clocks: float = 61.9  # For each accumulator that leaves through shared memory.
+    fused_ragged_clocks: float = 4680  # For the ends of a tile's rows, of one-byte elements.
+    fused_warp_latency: float = 2.26
+    fused_staging_latency: float = 44.5
+    fused_traffic: float = 1.09
 
-    pack_seconds: float = 1.6e-06
-    pack_traffic: float = 1.25
-    pack_load_clocks: float = 3
-    unaligned_store_traffic: float = 2.2  # More bytes, for each result that is stored singly.
-    spill_clocks: float = 2.2  # For each 64-bit total.
+    pack_seconds: float = 2.63e-06
+    pack_traffic: float = 1.3
+    unaligned_store_traffic: float = 1.6  # More bytes, for each result that is stored singly.
+    spill_clocks: float = 2.53  # For each 64-bit total.
 
-    mma_issue: float = 2
-    mma_fragment_clocks: float = 2.7  # For each line of a step.
-    mma_tile_latency: float = 4000
-    mma_store_clocks: float = 0.4
+    mma_fragment_clocks: float = 6.67  # For each line of a step.
+    mma_pair_clocks: float = 2340  # To start and finish a pair of planes.
+    mma_pair_latency: float = 4680
+    mma_store_clocks: float = 0.236
 
-    wgmma_issue: float = 1.05
-    wgmma_promotion_issue: float = 8  # Over the tile's rows.
-    wgmma_step_latency: float = 260
-    wgmma_cluster_latency: float = 100
-    wgmma_unaligned_traffic: float = 1.2  # A line then touches two cache lines.
-    wgmma_tile_latency: float = 1500
-    wgmma_store_bytes_per_clock: float = 20
-    wgmma_traffic: float = 1
+    wgmma_issue: float = 1.17
+    wgmma_promotion_issue: float = 0.611  # Over the tile's rows.
+    wgmma_step_latency: float = 269
+    wgmma_cluster_latency: float = 212
+    wgmma_l2_traffic: float = 0.886
+    wgmma_pair_clocks: float = 976
+    wgmma_tile_latency: float = 995
+    wgmma_store_bytes_per_clock: float = 13.3
+    wgmma_traffic: float = 1.05
 
-    cublas_seconds: float = 4e-06
-    cublas_half_issue: float = 1.4
-    cublas_float32_issue: float = 1.47
-    cublas_float64_issue: float = 1.33
-    cublas_unaligned_half_issue: float = 6
-    cublas_half_epilogue: float = 63  # As so many more elements of K.
-    cublas_float_epilogue: float = 16
-    cublas_matrix_clocks: float = 830
-    cublas_split_k_seconds: float = 7.5e-08  # Times the square root of K.
-    cublas_chain_clocks: float = 2.1  # For each byte along K, in a batch, where it is not split.
+    cublas_seconds: float = 3.72e-06
+    cublas_half_issue: float = 1.45
+    cublas_float32_issue: float = 1.61
+    cublas_float64_issue: float = 1.36
+    cublas_unaligned_half_issue: float = 7.58
+    cublas_half_epilogue: float = 37.6  # As so many more elements of K.
+    cublas_float_epilogue: float = 25.9
+    cublas_matrix_clocks: float = 718
+    cublas_split_k_seconds: float = 6.02e-08  # Times the square root of K.
+    cublas_chain_clocks: float = 1.34  # For each byte along K, in a batch, where it is not split.
     cublas_unaligned_chain_clocks: float = 9
     cublas_traffic: float = 1.02
-    cublas_unaligned_traffic: float = 0.7
+    cublas_unaligned_vector_traffic: float = 1.96  # In a batch.
+    cublas_unaligned_traffic: float = 0.464
 
 
 H100 = Rates()
-_MMA_SHARE = 0.62  # On Hopper, `mma.sync` reaches only this much of the peak. Elsewhere, all of it.
-_UNTIMED = replace(
-    H100,
-    fused_caution=1.6,
-    mma_issue=_MMA_SHARE * H100.mma_issue,
-    fused_mma_issue=_MMA_SHARE * H100.fused_mma_issue,
+_UNTIMED = replace(H100, fused_caution=1.6)
+_CONSUMER = replace(
+    _UNTIMED, float64_lanes=2, float64_tensor_lanes=2, int8_tensor_lanes=1024, int8_mma_lanes=1024
 )
-_CONSUMER = replace(_UNTIMED, float64_lanes=2, float64_tensor_lanes=2, int8_tensor_lanes=1024)
 
 _BY_CAPABILITY = {
     (7, 5): replace(_CONSUMER, float32_lanes=64),
@@ -129,6 +129,7 @@ _BY_CAPABILITY = {
         float64_lanes=32,
         float64_tensor_lanes=64,
         int8_tensor_lanes=2048,
+        int8_mma_lanes=2048,
     ),
     (9, 0): H100,
     (10, 0): replace(_UNTIMED, float64_tensor_lanes=64),

@@ -16,7 +16,7 @@ from matmill.tuning.cases import Timings, name_of
 
 _NAMES = [field.name for field in dataclasses.fields(Rates)]
 FITTED = _NAMES[_NAMES.index("host_call") :]
-_ROUNDS = 8
+_ROUNDS = 6
 _OUTLIER = 0.15  # Past this error, in logarithms, a timing pulls no harder.
 _DAMPING = 0.05
 

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import matmill
+from matmill.kernels.tensor_core.schemes import typical
 from matmill.runtime.cuda import compiler, current_gpu, open_gpu
 from matmill.runtime.cuda.stopwatch import time_on
 from matmill.runtime.program import CALL, Gpu
@@ -80,9 +81,7 @@ def record(cases: Sequence[Case], earlier: dict[Case, dict[str, float]]) -> Timi
         for name, program in programs:
             time = seconds(program, hardest)
             if easiest and program.launches[0].kernel.name in ("pack", "fused"):
-                time = (
-                    time**0.8 * seconds(program, easiest[0]) ** 0.2
-                )  # As the planner weighs them.
+                time = typical(seconds(program, easiest[0]), time)
             timings.device.setdefault(case, {})[name] = time
     return timings
 

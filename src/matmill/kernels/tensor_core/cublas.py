@@ -161,6 +161,7 @@ class _Cost:
         if is_half and is_unaligned:
             self._multiply *= rates.cublas_unaligned_half_issue
             chain = rates.cublas_unaligned_chain_clocks
+        self._vector_traffic = rates.cublas_unaligned_vector_traffic if is_unaligned else 1
         self._chain = chain * operand.itemsize / gpu.clock
         out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
         self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
@@ -174,11 +175,11 @@ class _Cost:
             m, count = m * count, 1
         padded = count * (m + -m % tile) * (n + -n % tile) * (k + self._epilogue)
         long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
+        moving = self._traffic.seconds(sizes)
         if m == 1 or n == 1:  # It has kernels of their own for vectors.
-            padded /= 5
+            padded, moving = padded / 5, moving * (self._vector_traffic if count > 1 else 1)
         elif count > 1:  # In a batch it does not split K.
             long_sum += k * self._chain
         each_matrix = gpu.rates.cublas_matrix_clocks * count / (gpu.multiprocessors * gpu.clock)
-        moving = self._traffic.seconds(sizes)
         device = serial + overlapped(padded * self._multiply, moving, each_matrix, long_sum)
         return [(call_seconds(self._host, device), device, 1)]

@@ -14,9 +14,12 @@ struct FloatScheme {
 
   template <class T>
   static INLINE Packed cut(T element, int plane, SignedPart part) {
-    auto x = part_of(convert<Result>(element), part.index);
-    if constexpr (PARTS > 1) x = part.negated ? -x : x;
-    return Format::cut(x, plane);
+    const auto whole = convert<Result>(element);
+    if constexpr (PARTS == 1) return Format::cut(whole, plane);  // cuBLAS takes complex ones so.
+    else {
+      const auto x = part_of(whole, part.index);
+      return Format::cut(part.negated ? -x : x, plane);
+    }
   }
 
   template <class T>

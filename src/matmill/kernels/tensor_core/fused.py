@@ -79,11 +79,10 @@ class _Family(Family):
     def __init__(self, settings: Fused, spec: Spec) -> None:
         self._settings, self._spec, self._words = settings, spec, Words.of(spec)
         self._feeds = Feed.of(spec.a, self._words), Feed.of(spec.b, self._words)
-        gpu, each = spec.gpu, 16 * 8 * MMA_WORDS * self._words.per_word
-        clocks = self._words.products * _instruction_clocks(spec, self._words, False) / 4 / each
-        self.multiply_seconds = clocks / (gpu.multiprocessors * gpu.clock)
-        self.handicap = gpu.rates.special_kernel_handicap
+        self.handicap = spec.gpu.rates.special_kernel_handicap
         self._variants = functools.cache(self._make_variants)
+        largest = (x for tile in list(_TILES)[:5] for x in self._variants(tile, 3, True, False))
+        self.multiply_seconds = min((x.cost.multiply_seconds for x in largest), default=0.0)
 
     def variants(self, sizes: Sizes) -> list[Variant]:
         m, n, k, count, _, _ = sizes
@@ -94,7 +93,7 @@ class _Family(Family):
         words = min(-(-k // self._words.per_word), 2 * _DEPTHS[-2])
         depths = 1 + (words > _DEPTHS[0]) + (words > _DEPTHS[1])
         tiles = [self._settings.tile] if self._settings.tile else _snug(min(m, 1024), min(n, 1024))
-        variants = [
+        variants: list[Variant] = [
             x for tile in tiles for x in self._variants(tile, depths, is_one_chain, n > tile[1])
         ]
         if not variants:
@@ -103,7 +102,7 @@ class _Family(Family):
 
     def _make_variants(
         self, tile: Pair, depths: int, is_one_chain: bool, is_cut_across: bool
-    ) -> list[Variant]:
+    ) -> list[_Variant]:
         """At the two greatest depths that fit."""
         words = self._words
         # Doubles round properly, so a short sum of them needs no fresh start.
@@ -114,7 +113,7 @@ class _Family(Family):
         fitting = [block for block in blocks if block.per_sm][-2:]
         for block in fitting:
             block.cost = block.make_cost(self._settings.splits, is_cut_across)
-        return list(fitting)
+        return fitting
 
 
 @functools.lru_cache(4096)
@@ -128,7 +127,7 @@ def _instruction_clocks(spec: Spec, words: Words, is_promoted: bool) -> float:
     """A warp's, which has a quarter of an SM."""
     rates = spec.gpu.rates
     if words.word_bytes == 4:
-        return rates.fused_mma_issue * 16 * 8 * 32 / (rates.int8_tensor_lanes / 4)
+        return 16 * 8 * 32 / (rates.int8_mma_lanes / 4)
     issue = rates.fused_promotion_issue if is_promoted else rates.fused_float64_issue
     return issue * 16 * 8 * 8 / (rates.float64_tensor_lanes / 4)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from matmill.dtypes import is_integer
-from matmill.kernels.costs import TiledCost
+from matmill.kernels.costs import TiledCost, overlapped
 from matmill.kernels.launches import SPLITS, SplitK, check_setting, make_kernel
 from matmill.kernels.spec import Sizes, Spec
 from matmill.kernels.tensor_core.packing import Packer, Packing, check_sizes
@@ -51,21 +52,20 @@ class Mma(TunedStrategy):
 
 class _Family(Family):
     def __init__(self, settings: Mma, spec: Spec) -> None:
-        gpu, rates = spec.gpu, spec.gpu.rates
-        self.handicap = rates.shared_kernel_handicap
-        peak = rates.int8_tensor_lanes * gpu.multiprocessors * gpu.clock
+        self.handicap = spec.gpu.rates.shared_kernel_handicap
         self._spec, self._scheme = spec, scheme_for(spec)
-        self.multiply_seconds = rates.mma_issue * self._scheme.typical_products / 2 / peak
 
         @functools.cache
-        def variants(scheme: Scheme) -> list[Variant]:
+        def variants(scheme: Scheme) -> list[_Variant]:
             packer = Packer(spec, scheme, reads_across=False)
             tiles = [settings.tile] if settings.tile else _TILES
             return [_Variant(packer, tile, settings.splits) for tile in tiles]
 
         self._variants = variants
+        # Residues can halve the products.
+        self.multiply_seconds = variants(self._scheme)[0].cost.multiply_seconds / 2
 
-    def variants(self, sizes: Sizes) -> list[Variant]:
+    def variants(self, sizes: Sizes) -> Sequence[Variant]:
         check_sizes(sizes)
         return self._variants(self._scheme.at(self._spec, sizes))
 
@@ -76,8 +76,8 @@ class _Variant(Variant):
         self._shared_bytes = _STAGES * 2 * tile * STEP_BYTES
         spec, scheme, rates = packer.spec, packer.scheme, packer.spec.gpu.rates
         products = scheme.typical_products
-        step = rates.mma_issue * tile**2 * STEP_BYTES / rates.int8_tensor_lanes
-        step = products * (step + 2 * tile * rates.mma_fragment_clocks)
+        step = tile**2 * STEP_BYTES / rates.int8_mma_lanes
+        step = products * overlapped(step, 2 * tile * rates.mma_fragment_clocks)
         storing = rates.mma_store_clocks + rates.spill_clocks * (scheme.spills and products > 1)
         self.cost: TiledCost = TiledCost(
             spec,
@@ -85,9 +85,9 @@ class _Variant(Variant):
             resident=spec.gpu.multiprocessors * min(2, spec.gpu.shared_bytes // self._shared_bytes),
             traffic=packer.traffic(1),
             step_clocks=step,
-            tile_clocks=storing * tile**2,
+            tile_clocks=storing * tile**2 + products * rates.mma_pair_clocks,
             step_latency=step,
-            tile_latency=rates.mma_tile_latency + storing * tile**2,
+            tile_latency=products * rates.mma_pair_latency + storing * tile**2,
             line_bytes=(products * STEP_BYTES,) * 2,
             splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
             launches=1 + packer.launches,

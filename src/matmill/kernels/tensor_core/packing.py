@@ -13,7 +13,15 @@ from matmill.kernels.launches import SplitK, make_kernel
 from matmill.kernels.spec import Layout, Sizes, Spec
 from matmill.kernels.tensor_core.residues import MOST_LIMB_PRODUCTS, moduli_struct
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme
-from matmill.problem import VECTOR_BYTES, Matrices, Problem, ceil_div, dense_strides, round_up
+from matmill.problem import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Matrices,
+    Problem,
+    ceil_div,
+    dense_strides,
+    round_up,
+)
 from matmill.runtime.program import Constant, Kernel, Launch, int64s
 from matmill.strategy import Program, UnsuitableError
 
@@ -36,8 +44,8 @@ class Planes:
     scratch_bytes: int = 0
 
     def fields(self) -> tuple[int, ...]:
-        strides = self.pitch, self.matrix_stride, self.matrix_stride * self.matrices
-        return (self.offset, *strides, self.matrices, *self.index)
+        stride, matrices = self.matrix_stride, self.matrices
+        return (self.offset, self.pitch, stride, stride * matrices, matrices, *self.index)
 
 
 def planes_in_place(x: Matrices, by_rows: bool) -> Planes:
@@ -106,10 +114,9 @@ class Packer:
         gpu, rates = self.spec.gpu, self.spec.gpu.rates
 
         def each(side: int, x: Layout) -> float:
-            moving = rates.pack_traffic * (x.dtype.itemsize + self._packed_bytes(side))
-            loads = 1 / (6 if x.is_scattered else 32 * self._register_tile(x)["WIDTH"])
-            issuing = rates.pack_load_clocks * loads / (gpu.multiprocessors * gpu.clock)
-            return 0.0 if self.in_place[side] else moving / gpu.bandwidth + issuing
+            read = SECTOR_BYTES if x.is_scattered else x.dtype.itemsize
+            moving = rates.pack_traffic * (read + self._packed_bytes(side)) / gpu.bandwidth
+            return 0.0 if self.in_place[side] else moving
 
         return self.launches * rates.pack_seconds, each(0, self.spec.a), each(1, self.spec.b)
 

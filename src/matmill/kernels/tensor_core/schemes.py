@@ -13,6 +13,11 @@ STEP_BYTES = 128  # As in planes.cuh.
 LONGEST_RAW_BOOL = 2**32 // 255**2  # A true byte may be 255, and the sum must not wrap to false.
 
 
+def typical(easiest: float, hardest: float) -> float:
+    """Values are unknown. Nearer the hardest than the easiest, a plan suits both."""
+    return float(easiest**0.2 * hardest**0.8)
+
+
 class Scheme(NamedTuple):
     packed: str  # The planes' type. By name, since bfloat16 is slow to import.
     packed_bytes: int
@@ -33,9 +38,7 @@ class Scheme(NamedTuple):
 
     @property
     def typical_products(self) -> float:
-        """Values are unknown. Nearer the hardest than the easiest, a plan suits both."""
-        typical: float = self.products[0] ** 0.2 * self.products[1] ** 0.8
-        return typical
+        return typical(*self.products)
 
     def at(self, spec: Spec, sizes: Sizes) -> Scheme:
         """The usual scheme, or the one that these sizes call for instead."""

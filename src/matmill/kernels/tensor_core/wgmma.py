@@ -73,32 +73,52 @@ class _Family(Family):
         self._settings, self._spec, self._scheme = settings, spec, scheme_for(spec)
         self._packer = functools.cache(lambda x: Packer(spec, x, reads_across=x.packed_bytes == 2))
         self._variant = functools.cache(self._make_variant)
+        gpu, scheme = spec.gpu, self._scheme
+        peak = gpu.rates.int8_tensor_lanes * gpu.multiprocessors * gpu.clock
+        self.multiply_seconds = scheme.products[0] * scheme.packed_bytes / peak
 
     def variants(self, sizes: Sizes) -> list[Variant]:
         check_sizes(sizes)
         scheme, settings = self._scheme.at(self._spec, sizes), self._settings
         m, n, count = sizes.m, sizes.n * scheme.parts, sizes.matrices
-        chosen = []
-        for tile in [settings.tile] if settings.tile else _tiles_for(m, n, count, self._spec):
-            clusters = [(1, 1)]
-            # A cluster repays its waiting only with large tiles, and a neighbour to share with.
-            if tile[0] == 128 and tile[1] > 64:
-                clusters += [(2, 1)] * (m > tile[0]) + [(1, 2)] * (n > tile[1])
-            for cluster in [settings.cluster] if settings.cluster else clusters:
-                chosen.append(self._variant(scheme, tile, cluster))
-        return chosen
+        tiles = [settings.tile] if settings.tile else _tiles_for(m, n, count, self._spec)
+        return [
+            self._variant(scheme, tile, cluster)
+            for tile in tiles
+            for cluster in ([settings.cluster] if settings.cluster else _clusters_for(tile, m, n))
+        ]
 
     def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair) -> Variant:
         return _Variant(self._packer(scheme), tile, cluster, self._settings.splits)
 
 
 def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
-    """No tile that is half empty, and no small one where large ones fill the card many times."""
-    if min(m, n) > 512 and count * m * n > 8 * 128 * 256 * spec.gpu.multiprocessors:
-        return list(_TILES[:2])
+    """No tile that is half empty, and no small one where large ones fill the card."""
+    if m <= 64:
+        return [(64, 64), (64, 128)] if n > 64 else [(64, 64)]
+    if n <= 64:
+        return [(128, 64), (64, 64)]
+    waves = count * m * n / (128 * 128 * spec.gpu.multiprocessors)
+    tiles = [(128, 256)] if n > 128 and waves > 0.2 else []
+    if waves > 2 and m > 256 and n > 256:
+        return [*tiles, (128, 128)]
     return [
-        (rows, cols) for rows, cols in _TILES if rows < 2 * max(m, 64) and cols < 2 * max(n, 64)
+        *tiles,
+        (128, 128),
+        (128, 64),
+        (64, 128) if 0 < m % 128 <= 64 and waves > 0.3 else (64, 64),
     ]
+
+
+def _clusters_for(tile: Pair, m: int, n: int) -> list[Pair]:
+    """One repays its waiting only with large tiles, and with few blocks left without work."""
+    down, across = -(-m // tile[0]), -(-n // tile[1])
+    idle_down, idle_across = down % 2 / down, across % 2 / across
+    if tile[0] < 128 or min(idle_down, idle_across) > 0.12:
+        return [(1, 1)]
+    if tile[1] < 128:
+        return [(1, 1), (1, 2)] if down > 1 and not idle_across else [(1, 1)]
+    return [(2, 1) if idle_down <= idle_across else (1, 2)]
 
 
 class _Variant(Variant):
@@ -123,27 +143,16 @@ class _Variant(Variant):
 
     def _cost(self, splits: int | None) -> TiledCost:
         packer, (rows, cols), (down, across) = self._packer, self._tile, self._cluster
-        spec, scheme, gpu, rates = (
-            packer.spec,
-            packer.scheme,
-            packer.spec.gpu,
-            packer.spec.gpu.rates,
-        )
-        products, waiting = (
-            scheme.typical_products,
-            rates.wgmma_cluster_latency * (down * across - 1),
-        )
+        spec, scheme, gpu = packer.spec, packer.scheme, packer.spec.gpu
+        rates, products = gpu.rates, scheme.typical_products
+        waiting = rates.wgmma_cluster_latency * (down * across - 1)
         multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / rates.int8_tensor_lanes
         multiplying *= 1 + scheme.promoted * rates.wgmma_promotion_issue / rows
         stored = (spec.out.dtype if self._stores_by_tma else accumulator(spec.dtype)).itemsize
         storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
         storing += rates.spill_clocks * (scheme.spills and products > 1)
-        a, b = (
-            products
-            * STEP_BYTES
-            * (rates.wgmma_unaligned_traffic if here and x.alignment < 32 else 1)
-            for x, here in zip(spec[:2], packer.in_place, strict=True)
-        )
+        line = products * STEP_BYTES * rates.wgmma_l2_traffic
+        pairs = (products - 1) * rates.wgmma_pair_clocks
         once, *each = packer.seconds
         return TiledCost(
             spec,
@@ -151,10 +160,10 @@ class _Variant(Variant):
             resident=gpu.multiprocessors // (down * across) * down * across * self._blocks_per_sm,
             traffic=packer.traffic(rates.wgmma_traffic),
             step_clocks=products * multiplying,
-            tile_clocks=rows * cols * storing,
+            tile_clocks=rows * cols * storing + pairs,
             step_latency=products * (rates.wgmma_step_latency + waiting),
-            tile_latency=rates.wgmma_tile_latency,
-            line_bytes=(a / across, b * scheme.parts / down),
+            tile_latency=rates.wgmma_tile_latency + pairs,
+            line_bytes=(line / across, line * scheme.parts / down),
             splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
             cluster=self._cluster,
             launches=1 + packer.launches + self._has_fallback,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from matmill.errors import DeviceError
-from matmill.runtime.cache import cached
+from matmill.runtime.cache import cached, is_cached
+from matmill.runtime.cpu import in_parallel, this_cpu
 from matmill.runtime.cuda.installation import check_driver, check_nvrtc, how_to_install
 from matmill.runtime.program import Kernel
 from matmill.runtime.source import translation_unit
@@ -53,17 +56,43 @@ def check_fits(driver: str, capability: tuple[int, int]) -> None:
     check_nvrtc(driver, version(), location(), knows(capability))
 
 
-def cubin(kernel: Kernel, architecture: str) -> bytes:
-    source = translation_unit(kernel, _INTRINSICS)
-    recipe = (source, "nvrtc", version(), architecture, *_OPTIONS)
-    if not kernel.is_parent:
-        return cached(recipe, lambda: compile_kernel(kernel, architecture)[0])
-    from matmill.runtime.cuda import linker
+def cubins(kernels: Sequence[Kernel], architecture: str, likely: Iterable[Kernel]) -> list[bytes]:
+    """Side by side. If any must be compiled, so are `likely` ones, on up to half of the cores."""
+    together, most = dict.fromkeys(kernels), this_cpu().threads // 2
+    if len(together) < most and not all(is_cached(_recipe(x, architecture)) for x in kernels):
+        for kernel in likely:
+            if kernel not in together and not is_cached(_recipe(kernel, architecture)):
+                together[kernel] = None
+                if len(together) == most:
+                    break
 
-    return cached(
-        (*recipe, *linker.recipe()),
-        lambda: linker.link(compile_kernel(kernel, architecture)[0], architecture),
-    )
+    def binary(kernel: Kernel) -> bytes:
+        try:
+            return cubin(kernel, architecture)
+        except DeviceError:
+            if kernel in kernels:
+                raise
+            return b""  # The call that needs it will report it.
+
+    return in_parallel(binary, list(together))[: len(kernels)]
+
+
+def cubin(kernel: Kernel, architecture: str) -> bytes:
+    def build() -> bytes:
+        binary = compile_kernel(kernel, architecture)[0]
+        return _linker().link(binary, architecture) if kernel.is_parent else binary
+
+    return cached(_recipe(kernel, architecture), build)
+
+
+def _recipe(kernel: Kernel, architecture: str) -> tuple[str, ...]:
+    linking = _linker().recipe() if kernel.is_parent else ()
+    source = translation_unit(kernel, _INTRINSICS)
+    return (source, "nvrtc", version(), architecture, *_OPTIONS, *linking)
+
+
+def _linker() -> Any:
+    return importlib.import_module("matmill.runtime.cuda.linker")
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> tuple[bytes, str]:

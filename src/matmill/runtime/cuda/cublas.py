@@ -4,32 +4,45 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from ctypes import c_char_p, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
-from matmill.dtypes import HALVES, accumulator
+from matmill.dtypes import HALVES, DType, accumulator
 from matmill.errors import DeviceError
 from matmill.runtime.program import BUFFERS, CALL, Gemm, Runner
 
 # From library_types.h and cublas_api.h.
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}
-_COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F_PEDANTIC, _COMPUTE_TF32 = 68, 69, 71, 77
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_PEDANTIC = 1  # Added to either of the first two.
 _NO_REDUCED_PRECISION_SUMS = 16
 _DEFAULT_ALGORITHM = -1
 _ALLOCATION_FAILED = 3
 
+_pointer = c_void_p.from_param
+_long = c_longlong.from_param
 
-def _compute_type(gemm: Gemm) -> int:
-    """Only a pedantic type keeps its precision under settings such as NVIDIA_TF32_OVERRIDE=1."""
-    if gemm.allows_tf32:
-        return _COMPUTE_TF32
-    if gemm.operand_dtype in HALVES:  # Pedantic would keep them off the tensor cores.
-        return _COMPUTE_32F
-    is_double = gemm.result_dtype.name in ("float64", "complex128")
-    return _COMPUTE_64F_PEDANTIC if is_double else _COMPUTE_32F_PEDANTIC
+
+@functools.cache
+def _types(operand: DType, result: DType, allows_tf32: bool) -> tuple[int, int, int, bytes]:
+    """Of the operands, the result and the arithmetic; then 1 and 0 as scalars.
+
+    Only a pedantic type keeps its precision under settings such as NVIDIA_TF32_OVERRIDE=1.
+    """
+    if allows_tf32:
+        compute = _COMPUTE_TF32
+    elif operand in HALVES:  # Pedantic would keep them off the tensor cores.
+        compute = _COMPUTE_32F
+    elif result.char in "dD":  # Pedantic is up to a quarter slower, and only emulation needs it.
+        compute = _COMPUTE_64F + _PEDANTIC * any(x.startswith("CUBLAS_EMULAT") for x in os.environ)
+    else:
+        compute = _COMPUTE_32F + _PEDANTIC
+    unscaled = accumulator(result).type(1).tobytes().ljust(32, b"\0")
+    return _TYPES[operand.name], _TYPES[result.name], compute, unscaled
 
 
 class Cublas:
@@ -51,54 +64,48 @@ class Cublas:
         self._check(self._library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS))
 
     def load(self, gemm: Gemm) -> Runner:
-        library, handle = self._library, self._handle
-        m, n, k, count = gemm.sizes
-        a, b, out = gemm.operands
-        scalar = accumulator(gemm.result_dtype)
-        one_and_zero = scalar.type(1).tobytes().ljust(16, b"\0") + bytes(16)
-        compute = _compute_type(gemm)
-        function = (
-            library.cublasGemmBatchedEx if gemm.by_pointers else library.cublasGemmStridedBatchedEx
-        )
-        ending: tuple[int, ...] = (count, compute, _DEFAULT_ALGORITHM)
-        strided = not gemm.by_pointers and count > 1
-        if count == 1 and not gemm.by_pointers:
-            function, ending = library.cublasGemmEx, ending[1:]
-        arrays: list[tuple[Any, ...]] = [
-            (
-                BUFFERS.index(x.buffer),
-                x.offset,
-                _TYPES[dtype.name],
-                x.pitch,
-                *[c_longlong(x.stride)] * strided,
-            )
-            for x, dtype in (
-                (a, gemm.operand_dtype),
-                (b, gemm.operand_dtype),
-                (out, gemm.result_dtype),
-            )
-        ]
-        # cuBLAS is column-major, so it is asked for out.T = b.T @ a.T.
-        opening = (handle, int(not b.across), int(a.across), n, m, k)
-        workspace, workspace_bytes = gemm.workspace
-
-        @functools.lru_cache(16)
-        def arguments(call: bytes) -> tuple[int, tuple[Any, ...]]:
-            *addresses, scalars = CALL.unpack(call)
-            scalars = scalars if gemm.is_scaled else one_and_zero
-            x, y, z = ((c_void_p(addresses[i] + offset), *rest) for i, offset, *rest in arrays)
-            operands = (scalars[:16], *y, *x, scalars[16:], *z)
-            return addresses[-1] + workspace, (*opening, *operands, *ending)
+        # An allocator hands out the same address again and again, so the last call is kept.
+        last: tuple[Any, ...] = (b"",)
 
         def run(call: bytes, stream: int) -> None:
-            room, values = arguments(call)
+            nonlocal last
+            known = last
+            if known[0] != call:
+                known = last = call, *self._arguments(gemm, call)
+            _, workspace, function, arguments = known
             with self._lock, self._current():
-                if self._bound != (stream, room):
-                    self._bind(stream, room, workspace_bytes)
-                if status := function(*values):
+                if self._bound != (stream, workspace):
+                    self._bind(stream, workspace, gemm.workspace[1])
+                if status := function(*arguments):
                     self._check(status)
 
         return run
+
+    def _arguments(self, gemm: Gemm, call: bytes) -> tuple[int, Any, list[Any]]:
+        """The workspace's address, the function to call, and what to call it with."""
+        (m, n, k, count), (a, b, out) = gemm.sizes, gemm.operands
+        operand, result, compute, unscaled = _types(
+            gemm.operand_dtype, gemm.result_dtype, gemm.allows_tf32
+        )
+        *addresses, scalars = CALL.unpack(call)
+        scalars = scalars if gemm.is_scaled else unscaled
+        function = self._library.cublasGemmEx
+        if gemm.by_pointers:
+            function = self._library.cublasGemmBatchedEx
+        elif count > 1:
+            function = self._library.cublasGemmStridedBatchedEx
+        # cuBLAS is column-major, so it is asked for out.T = b.T @ a.T.
+        arguments = [self._handle, int(not b.across), int(a.across), n, m, k, scalars[:16]]
+        for x, dtype in ((b, operand), (a, operand), (out, result)):
+            if x is out:
+                arguments.append(scalars[16:])
+            arguments += _pointer(addresses[BUFFERS.index(x.buffer)] + x.offset), dtype, x.pitch
+            if count > 1 and not gemm.by_pointers:
+                arguments.append(_long(x.stride))
+        if count > 1 or gemm.by_pointers:
+            arguments.append(count)
+        arguments += compute, _DEFAULT_ALGORITHM
+        return addresses[-1] + gemm.workspace[0], function, arguments
 
     def _bind(self, stream: int, workspace: int, size: int) -> None:
         self._bound = None

@@ -8,13 +8,12 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver
 
 from matmill.errors import DeviceError
-from matmill.runtime.cpu import in_parallel
 from matmill.runtime.cuda import compiler
 from matmill.runtime.cuda.cublas import Cublas
 from matmill.runtime.cuda.launcher import Launcher
@@ -96,7 +95,7 @@ class CudaDevice:
         total = check(driver.cuDeviceTotalMem(handle), "describing the GPU")
         self.kept_bytes = min(_MOST_KEPT_BYTES, int(total) // 16)  # Between calls, at most.
         self._kernels: dict[Kernel, tuple[Any, int]] = {}  # With the shared bytes allowed so far.
-        self._functions: dict[tuple[Kernel, int], Any] = {}  # Those ready for so many.
+        self._functions: dict[tuple[str, int], Any] = {}  # Those ready for so many.
         self._launcher = Launcher(self.gpu, self.current)
         self._side_streams: dict[int, list[int]] = {}
         self._loading = threading.Lock()
@@ -115,11 +114,13 @@ class CudaDevice:
         finally:
             check(driver.cuCtxPopCurrent(), "releasing the GPU")
 
-    def load(self, launches: Sequence[Launch], gemm: Gemm | None = None) -> Runner:
+    def load(
+        self, launches: Sequence[Launch], gemm: Gemm | None = None, likely: Iterable[Kernel] = ()
+    ) -> Runner:
         try:
-            functions = [self._functions[x.kernel, x.shared_bytes] for x in launches]
+            functions = [self._functions[x.kernel.key, x.shared_bytes] for x in launches]
         except KeyError:
-            functions = self._load_functions(launches)
+            functions = self._load_functions(launches, likely)
         run_kernels = self._launcher.runner(launches, functions)
         if gemm is None:
             return run_kernels
@@ -141,12 +142,12 @@ class CudaDevice:
         except (DeviceError, MemoryError):
             return False
 
-    def _load_functions(self, launches: Sequence[Launch]) -> list[Any]:
+    def _load_functions(self, launches: Sequence[Launch], likely: Iterable[Kernel]) -> list[Any]:
         """A loaded kernel stays loaded: a captured graph may hold it."""
         with self._loading, self.current():
             missing = list({launch.kernel for launch in launches} - self._kernels.keys())
-            compile_one = functools.partial(compiler.cubin, architecture=self.gpu.architecture)
-            for kernel, binary in zip(missing, in_parallel(compile_one, missing), strict=True):
+            binaries = compiler.cubins(missing, self.gpu.architecture, likely)
+            for kernel, binary in zip(missing, binaries, strict=True):
                 doing = f"loading {kernel.source.name}"
                 module = check(driver.cuModuleLoadData(binary), doing)
                 function = check(driver.cuModuleGetFunction(module, kernel.name.encode()), doing)
@@ -161,8 +162,10 @@ class CudaDevice:
                         driver.cuFuncSetAttribute(function, key, shared_bytes), "loading a kernel"
                     )
                     self._kernels[kernel] = function, shared_bytes
-                self._functions[kernel, shared_bytes] = ctypes.c_void_p.from_param(int(function))
-        return [self._functions[x.kernel, x.shared_bytes] for x in launches]
+                self._functions[kernel.key, shared_bytes] = ctypes.c_void_p.from_param(
+                    int(function)
+                )
+        return [self._functions[x.kernel.key, x.shared_bytes] for x in launches]
 
     @functools.cached_property
     def _pool(self) -> Any:

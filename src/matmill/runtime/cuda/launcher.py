@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -27,7 +26,8 @@ _ELEMENT_TYPES = {
     size: getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}").value
     for size in (1, 2, 4, 8)
 }
-_ELEMENT_STEPS = array("I", [1] * 5).tobytes()
+_WORDS, _HALF_WORDS = ([struct.Struct(f"{n}{code}").pack for n in range(6)] for code in "QI")
+_ELEMENT_STEPS = _HALF_WORDS[5](1, 1, 1, 1, 1)
 _TENSOR_MAP_OPTIONS = (
     driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
     driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
@@ -106,11 +106,11 @@ class Launcher:
         arguments = (
             ctypes.byref(room, start),
             _ELEMENT_TYPES[tensor.element_bytes],
-            len(tensor.shape),
+            rank := len(tensor.shape),
             _pointer(address + tensor.offset),
-            array("Q", tensor.shape).tobytes(),
-            array("Q", tensor.strides).tobytes(),
-            array("I", tensor.box).tobytes(),
+            _WORDS[rank](*tensor.shape),
+            _WORDS[rank - 1](*tensor.strides),
+            _HALF_WORDS[rank](*tensor.box),
             _ELEMENT_STEPS,
             *_TENSOR_MAP_OPTIONS,
         )

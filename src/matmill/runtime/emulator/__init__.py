@@ -12,7 +12,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,9 @@ class Emulator:
     def fork(self, stream: int, count: int) -> contextlib.AbstractContextManager[Sequence[int]]:
         return contextlib.nullcontext([stream] * count)  # Every launch has ended when it returns.
 
-    def load(self, launches: Sequence[Launch], gemm: Gemm | None = None) -> Runner:
+    def load(
+        self, launches: Sequence[Launch], gemm: Gemm | None = None, likely: Iterable[Kernel] = ()
+    ) -> Runner:
         steps = [(self._function(launch.kernel), launch) for launch in launches]
 
         def run(call: bytes, stream: int) -> None:
