@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from matmill import DeviceError, cli, strategies
+from matmill.bench import timing
 from matmill.bench.compare import arenas, winners
 from matmill.bench.compare.cases import Case
 from matmill.runtime import cuda
@@ -23,7 +24,7 @@ TWO_ON_CPU = "--strategy numpy --strategy blas --dtype int32"
 def compare(tmp_path, monkeypatch, capsys, fresh_plans):
     """Gives the status, the rows and the messages."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(arenas, "_BURST_SECONDS", 1e-6)
+    monkeypatch.setattr(timing, "BRIEF", timing.Pace(1, 1e-6, 0, 1))
 
     def run(line, typed=""):
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
@@ -234,7 +235,7 @@ def gpu(request, monkeypatch):
         monkeypatch.setitem(cuda._opened, 0, EmulatedGpu())
         monkeypatch.setattr(stopwatch, "time_on", lambda device, stream, work: work() and 1e-3)
         monkeypatch.setattr(stopwatch, "fill", lambda device, *args: ctypes.memset(*args[:3]))
-        monkeypatch.setattr("matmill.runtime.cuda.compiler.cubin", lambda *arguments: b"")
+        monkeypatch.setattr("matmill.runtime.cuda.compiler.cubins", lambda *arguments: [])
         monkeypatch.setattr(
             arenas.Arena, "seconds", lambda self, call: self._time(lambda: [call()])
         )

@@ -171,3 +171,12 @@ def test_an_old_jax_is_refused(jax):
         print(refusal.value)
     """
     assert output_of(python_process(script, JAX_PLATFORMS="cpu")).endswith("0.4.38: upgrade it")
+
+
+def test_options_that_numpy_holds_equal_are_compiled_apart(jax):
+    with jax.enable_x64(True):
+        large, one = jax.numpy.array([[2**53 + 1]]), jax.numpy.ones((1, 1), "int64")
+        assert matmill.matmul(large, one, dtype="float64").item() == 2.0**53
+        assert matmill.matmul(large, one).item() == 2**53 + 1
+        for alpha in (np.float32(0.1), 0.1):
+            assert matmill.matmul(one, 1.0 * one, alpha=alpha).item() == float(alpha)

@@ -14,6 +14,7 @@ from matmill.kernels.grouped import entry_fields, grouped_launches
 from matmill.kernels.walks import copy_launch, extremes_launch, misfit_launch
 from matmill.planner import choose_for_gpu
 from matmill.problem import ArraySpec
+from matmill.runtime.cache import cached
 from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
 
 CARDS = {
@@ -77,14 +78,24 @@ def compiler():
     return compiler
 
 
+def report_of(compiler, kernel, architecture):
+    """Kept in the cache, so that only a kernel that has changed is compiled again."""
+
+    def compile_it():
+        binary, report = compiler.compile_kernel(kernel, architecture)
+        assert binary.startswith(b"\x7fELF")
+        return report.encode()
+
+    return cached(("report", *compiler.recipe(kernel, architecture)), compile_it).decode()
+
+
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_kernel_compiles(compiler, architecture):
     if not compiler.knows(CARDS[architecture].capability):
         assert compiler.version() == "12.6"
         pytest.skip("NVRTC 12.6, which PyTorch may pin, is older than Blackwell")
     for kernel in kernels_for(CARDS[architecture]):
-        binary, report = compiler.compile_kernel(kernel, architecture)
-        assert binary.startswith(b"\x7fELF")
+        report = report_of(compiler, kernel, architecture)
         # The compiler says so when it gives up on overlapping wgmma or on trading registers.
         assert "Performance Loss" not in report, report
         # Each release allocates registers in its own way. CI has the one that they are tuned for.

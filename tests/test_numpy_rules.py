@@ -108,3 +108,8 @@ def test_numpys_own_tests_pass(tmp_path):
     )
     script = f"import pytest; raise SystemExit(pytest.main(['-q', {str(tmp_path)!r}]))"
     assert " passed" in output_of(python_process(script))
+
+
+def test_equal_types_with_different_scalars_are_kept_apart():
+    a = np.ones((2, 2), "l")
+    assert [matmill.matmul(a, a, dtype=code).dtype.char for code in "qlq"] == list("qlq")

@@ -194,7 +194,7 @@ def test_long_work_is_sliced_for_someone_who_watches(monkeypatch, fresh_plans):
 
 
 @pytest.mark.parametrize("shapes", [((4096, 4096),) * 2, ((200, 1 << 20), (1 << 20, 200))], ids=str)
-@pytest.mark.parametrize("limit", [64 << 10, 32 << 20])
+@pytest.mark.parametrize("limit", [64 << 10, 4 << 20])
 def test_it_caps_the_scratch_of_device_arrays(shapes, limit):
     problem = dense_problem(*shapes, "int32")
     assert choose_for_gpu(problem, H100, None).scratch_bytes > limit

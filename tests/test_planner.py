@@ -51,9 +51,6 @@ def test_every_plan_fits_its_card_and_the_scratch_limit(gpu, count, sizes, dtype
         with contextlib.suppress(ValueError):
             choices.append(choose_for_gpu(problem, gpu, strategy))
     for choice in choices:
-        # The planner weighs only its own candidates, and few of them for a trifling product.
-        if isinstance(dict(best.others).get(choice.strategy.name), float):
-            assert 0 < best.seconds <= choice.seconds
         assert choice.scratch_bytes <= min(max(1.5 * stored, 64 << 20), 4 << 30)
         programs = [panel.program for panel in choice.panels]
         assert sum(p.problem.multiplications for p in programs) == count * m * k * n
@@ -61,6 +58,21 @@ def test_every_plan_fits_its_card_and_the_scratch_limit(gpu, count, sizes, dtype
             assert 0 < launch.blocks < 2**31
             assert 0 < launch.threads <= 1024
             assert launch.shared_bytes <= gpu.shared_bytes
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from([H100, T4, RTX_4090]),
+    st.sampled_from([1, 1, 1, 7, 1000]),
+    st.tuples(*[st.floats(0, 13).map(lambda bits: round(2**bits))] * 3),
+    st.sampled_from(list(DEVICE_DTYPES)),
+)
+def test_a_call_gets_what_the_full_search_finds(gpu, count, sizes, dtype):
+    m, k, n = sizes
+    problem = dense_problem((count, m, k), (count, k, n), dtype)
+    quick, full = choose_for_gpu(problem, gpu, None), planner.search(problem, gpu, None)
+    assert quick.seconds == pytest.approx(full.seconds, rel=0.02)
+    assert quick.strategy == full.strategy or quick.seconds == pytest.approx(full.seconds, rel=0.01)
 
 
 def test_the_same_problem_gets_the_same_plan():

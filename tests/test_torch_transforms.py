@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from support import output_of, python_process
 
 import matmill
+from matmill.options import Options
 from matmill.strategies import General
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -182,12 +184,16 @@ def test_a_compiled_call_follows_its_options(torch, compiled):
 
 
 def test_a_strategys_settings_reach_the_operator(torch):
-    from matmill.api import _parse
     from matmill.frameworks.torch_options import decode, encode
 
-    strategy = matmill.strategies.HostLoop(inner=General(splits=2))
-    options = _parse(None, {"strategy": strategy})[2]
+    options = Options(strategy=matmill.strategies.HostLoop(inner=General(splits=2)))
     assert decode(encode(options)) == options
+
+
+def test_a_compiled_function_may_plan(torch):
+    planned = torch.compile(lambda x: matmill.plan(x, x)(), backend="eager")
+    with warnings.catch_warnings(action="ignore"):  # Dynamo says what it cannot trace.
+        assert planned(torch.ones(2, 2)).tolist() == [[2, 2], [2, 2]]
 
 
 def test_transforms_can_be_compiled(torch, tracked, compiled):

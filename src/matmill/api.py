@@ -10,9 +10,9 @@ from matmill import run
 from matmill.dtypes import Casting
 from matmill.errors import format_bytes, format_seconds
 from matmill.frameworks import multiply, multiply_each
-from matmill.options import KEYWORDS, Options, Scalars, parse_options, parse_scalars
+from matmill.options import KEYWORDS, Given, Scalars, parse_options, parse_scalars
+from matmill.run.each.pairs import Pairs
 from matmill.run.job import Job
-from matmill.run.pairs import Pairs
 from matmill.strategies import Strategy
 
 _ONE, _ZERO = 1, 0
@@ -75,8 +75,7 @@ def matmul(
     """
     scalars = None if alpha is _ONE and beta is _ZERO else parse_scalars(alpha, beta, out)
     given = dtype, casting, modulus, overflow, precision, device, strategy, memory_limit
-    out = out if out is None else single_out(out)
-    return multiply(a, b, out, scalars, stream, parse_options(given, scalars))
+    return multiply(a, b, out if out is None else single_out(out), scalars, stream, given)
 
 
 def matmul_each(
@@ -96,8 +95,7 @@ def matmul_each(
         b_or_list: One operand for them all, or a list or tuple with one for each.
         out: A list with an array for each result. It is returned.
     """
-    pairs, parsed = Pairs.of(a_list, b_or_list, out), _parse(out, options)
-    results = multiply_each(pairs, *parsed) if pairs.a else []
+    results = multiply_each(Pairs.of(a_list, b_or_list, out), *_split(out, options))
     return out if isinstance(out, list) else results
 
 
@@ -109,19 +107,19 @@ def plan(
     **options: Unpack[MatmulOptions],
 ) -> Plan:
     """What `matmul` would do with the same arguments. Print it to see why; call it to run it."""
-    job = run.plan(a, b, single_out(out), *_parse(out, options)).current
+    scalars, stream, given = _split(out, options)
+    job = run.plan(a, b, single_out(out), scalars, stream, parse_options(given, scalars)).current
     return Plan(job, (a, b, out), {**options, "device": job.device_name})
 
 
-def _parse(out: Any, options: MatmulOptions) -> tuple[Scalars, Any, Options]:
+def _split(out: Any, options: MatmulOptions) -> tuple[Scalars, Any, Given]:
     """As `matmul` does: alpha and beta, the stream, and the rest."""
     defaults = matmul.__kwdefaults__ or {}
     if unknown := [name for name in options if name not in defaults]:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}: use {', '.join(defaults)}")
     given = {**defaults, **options}
     scalars = parse_scalars(given["alpha"], given["beta"], out)
-    keywords = tuple([given[name] for name in KEYWORDS])
-    return scalars, given["stream"], parse_options(keywords, scalars)
+    return scalars, given["stream"], tuple([given[name] for name in KEYWORDS])
 
 
 def single_out(out: Any) -> Any:

@@ -19,6 +19,7 @@ from matmill.runtime import check_name
 from matmill.strategies import Strategy
 
 Scalars: TypeAlias = tuple[Any, Any] | None  # alpha and beta, or None for 1 and 0.
+Given: TypeAlias = tuple[Any, ...]  # A value for each of the KEYWORDS, as the caller gave it.
 
 LEAST_BUDGET = 64 << 10  # Less is a mistake of units, and would make for millions of panels.
 
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     """All that a plan depends on. The values of alpha and beta, and the stream, are no part."""
 
     dtype: DType | None = None
+    dtype_number: int = -1  # NumPy holds float64 equal to None, and `long` to `longlong`.
     casting: Casting = "same_kind"
     modulus: int = 0
     checks_overflow: bool = False
@@ -39,6 +41,10 @@ class Options(NamedTuple):
     memory_limit: int | None = None
     has_alpha: bool = False
     has_beta: bool = False
+
+    def cast_to(self, dtype: DType) -> Options:
+        """For a part of a call whose own rule of casting has been applied."""
+        return self._replace(dtype=dtype, dtype_number=dtype.num, casting="unsafe")
 
 
 DEFAULTS = Options()
@@ -54,8 +60,7 @@ KEYWORDS = (
 )
 
 
-def parse_options(given: tuple[Any, ...], scalars: Scalars) -> Options:
-    """`given` has a value for each of the KEYWORDS."""
+def parse_options(given: Given, scalars: Scalars) -> Options:
     dtype, casting, modulus, overflow, precision, device, strategy, limit = given
     has_no_others = scalars is dtype is modulus is device is strategy is limit is None
     if has_no_others and (casting, overflow, precision) == ("same_kind", "wrap", "highest"):
@@ -87,8 +92,10 @@ def _parse(
     if precision not in ("highest", "high"):
         raise ValueError(f"unknown precision {precision!r}: use 'highest', or 'high' to allow TF32")
     np.can_cast(bool, bool, casting)  # Any rule will do, but it must be one.
+    dtype = as_dtype(dtype)
     return Options(
-        as_dtype(dtype),
+        dtype,
+        -1 if dtype is None else dtype.num,
         casting,
         0 if modulus is None else check_modulus(modulus),
         overflow == "raise",

@@ -126,31 +126,37 @@ def choose_for_gpu(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choic
 
 @functools.lru_cache(1024)
 def plan(spec: Spec, forced: Strategy | None) -> list[tuple[TunedStrategy, Family]]:
-    """The strategies that take a spec, those with the least handicap first."""
+    """The strategies that take a spec."""
     _check_types(spec.a.dtype, spec.b.dtype, spec.out.dtype, spec.dtype)
     families = []
     for strategy in _TUNED if forced is None else [forced]:
         if isinstance(strategy, TunedStrategy):
             with contextlib.suppress(UnsuitableError):
                 families.append((strategy, family_of(strategy, spec)))
-    return sorted(families, key=lambda pair: pair[1].handicap)
+    return families
 
 
 @functools.lru_cache(8192)
 def pick(spec: Spec, sizes: Sizes, forced: Strategy | None) -> Candidate | None:
-    """The cheapest candidate. A family that could not be cheaper is not asked."""
+    """The cheapest candidate. What could not be cheaper than the best so far is not estimated."""
     least, best = math.inf, None
     multiplications = sizes.m * sizes.n * sizes.k * sizes.matrices
-    host = host_seconds(spec.gpu.rates, 1)
-    for strategy, family in plan(spec, forced):
-        handicap = family.handicap
-        if handicap + call_seconds(host, multiplications * family.multiply_seconds) >= least:
-            continue
+    host, families = host_seconds(spec.gpu.rates, 1), plan(spec, forced)
+    bounds = [
+        (x.handicap + call_seconds(host, multiplications * x.multiply_seconds), index)
+        for index, (_, x) in enumerate(families)
+    ]
+    for bound, index in sorted(bounds):
+        if bound >= least:
+            break
+        strategy, family = families[index]
         try:
-            variants = family.variants(sizes)
+            variants, handicap = family.variants(sizes), family.handicap
         except UnsuitableError:
             continue
         for variant in variants:
+            if handicap + multiplications * variant.cost.multiply_seconds >= least:
+                continue
             for call, device, splits in variant.cost.estimates(sizes):
                 if call + handicap < least:
                     least, best = call + handicap, (device, splits, variant, strategy, handicap)

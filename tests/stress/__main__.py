@@ -40,7 +40,7 @@ def parse():
 def tasks_on(device, arguments):
     place, parts, on_gpu = _PLACES[device], arguments.parts or PARTS, device == "cuda"
     if "memory" in parts:
-        repeats = 13 if on_gpu else 1  # Of each of 8,000 shapes.
+        repeats = 5 if on_gpu else 1  # Of each of 20,000 shapes.
         yield Task(f"memory on {device}", runtime.check_flat_memory, (place, repeats))
     if "threads" in parts:
         for target in [place] + [TORCH_CUDA] * bool(on_gpu and importlib.util.find_spec("torch")):

@@ -14,14 +14,14 @@ import numpy as np
 from support import STAGED, assert_product, random_values, to_numpy
 
 import matmill
-from matmill.run.jobs import JOBS
+from matmill.run.jobs import job_for
 from matmill.runtime.cuda import open_gpu
 from matmill.strategies import General, Mma, Streams, Wgmma
 from stress import say
 from stress.products import Product, Trial
 
 THREADS = 8
-_SHAPES = 8000  # A quarter of them must be more than the plans that are kept.
+_SHAPES = 20_000  # Half of them must be more than any cache keeps.
 
 
 def _dense(sizes, dtype, out=None, listed=False, **options):
@@ -72,7 +72,7 @@ def check_threads(place, rounds):
                 for turn in range(rounds):
                     trials = [Trial(*pair, f"{index} {turn}") for pair in work]
                     if together.wait() == 0 and turn % 2:
-                        JOBS.clear()
+                        job_for.cache_clear()
                     for trial in trials:
                         trial.run()
                     for trial, (_, product) in zip(trials, work, strict=True):
@@ -100,7 +100,7 @@ def _naming(what):
 
 def _usage(place):
     """Each measure, and by how much it may grow. The card's own count has other processes in it."""
-    JOBS.clear()
+    job_for.cache_clear()
     gc.collect()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     usage = {
@@ -152,7 +152,7 @@ def check_flat_memory(place, repeats):
         if step % 97 == 0 and "stream" not in options:
             assert_product(to_numpy(result), whole[dtype][:m, :k], whole[dtype][:k, :n])
         if step + 1 in (_SHAPES // 2, _SHAPES):
-            assert len(JOBS) < _SHAPES // 4, "plans are kept without end"
+            assert job_for.cache_info().currsize < _SHAPES // 2, "plans are kept without end"
             usages.append(_usage(place))
     half, end = usages
     changes = ", ".join(f"{key} {half[key][0]:,} -> {end[key][0]:,}" for key in end)

@@ -18,7 +18,6 @@ from matmill.arrays.meaning import sparse_error
 from matmill.arrays.torch_checks import check_memory, check_no_names
 from matmill.arrays.torch_layouts import TORCH_DTYPES, gpu_of, layout_of, learn_layout, seen_with
 from matmill.arrays.torch_private import (
-    current_gpu,
     empty_on_current_gpu,
     is_in_forward_mode,
     is_watched,
@@ -102,7 +101,7 @@ class TorchLibrary(Library):
 
         def allocate() -> Any:
             try:
-                if only_gpu or current_gpu() == gpu:
+                if only_gpu or torch.cuda.current_device() == gpu:
                     return empty_on_current_gpu(shape, strides, dtype)
                 return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu}")
             except torch.cuda.OutOfMemoryError:

@@ -24,7 +24,7 @@ _MOST_ALIKE = 6
 
 
 @dataclass(eq=False, slots=True)
-class Layout:
+class TensorLayout:
     """All of a tensor but its address. It is hashed by its identity, which is quick."""
 
     shape: Shape
@@ -48,25 +48,29 @@ def gpu_of(device: Any) -> int | None:
     return int(device.index) if device.type == "cuda" else None
 
 
-def layout_of(tensor: Any) -> Layout:
+def layout_of(tensor: Any) -> TensorLayout:
     return _layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
 @functools.lru_cache(16384)
-def _layout(shape: Shape, steps: Shape, theirs: Any, device: Any) -> Layout:
+def _layout(shape: Shape, steps: Shape, theirs: Any, device: Any) -> TensorLayout:
     dtype = numpy_dtype(theirs)
     size = dtype.itemsize
     strides = tuple(map(size.__mul__, steps))
-    return Layout(tuple(shape), strides, dtype, gpu_of(device), span(shape, steps) * size, size)
+    return TensorLayout(
+        tuple(shape), strides, dtype, gpu_of(device), span(shape, steps) * size, size
+    )
 
 
 @functools.lru_cache(8192)
-def seen_with(shape: Shape) -> list[tuple[Callable[[Any], bool], Layout]]:
+def seen_with(shape: Shape) -> list[tuple[Callable[[Any], bool], TensorLayout]]:
     """Layouts of this shape, newest first, each after a guard that passes tensors like it."""
     return []
 
 
-def learn_layout(tensor: Any, alike: list[tuple[Callable[[Any], bool], Layout]]) -> Layout | None:
+def learn_layout(
+    tensor: Any, alike: list[tuple[Callable[[Any], bool], TensorLayout]]
+) -> TensorLayout | None:
     """Adds it to those that were `seen_with` its shape. None unless the tensor is plain."""
     if not (tensor.is_cuda or tensor.is_cpu) or tensor.dtype not in _FROM_TORCH:
         return None

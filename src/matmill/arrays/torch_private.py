@@ -32,9 +32,8 @@ def _find_for_cuda(name: str) -> Any:
     return _find(name) if torch.backends.cuda.is_built() else _no_cuda
 
 
-# What torch.compile's own code uses: each takes at most half the time of the public way.
+# What torch.compile's own code uses: each saves a call a microsecond or more.
 current_stream = _find_for_cuda("_C._cuda_getCurrentRawStream")
-current_gpu = _find_for_cuda("_C._cuda_getDevice")
 empty_on_current_gpu = _find_for_cuda("_C._dynamo.guards._empty_strided_cuda")
 TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 

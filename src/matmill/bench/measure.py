@@ -6,7 +6,7 @@ from functools import partial
 
 from matmill.bench.machine import Machine
 from matmill.bench.operands import Operands
-from matmill.bench.programs import Program, run_program
+from matmill.bench.programs import WholeProgram, run_program
 from matmill.bench.reference import Reference
 from matmill.bench.results import Result
 from matmill.bench.timing import Contender, Pace, describe, race
@@ -24,7 +24,7 @@ def measure(workload: Workload, machine: Machine, pace: Pace, strategy: Strategy
             library.release()
         if workload.peer and workload.peer not in machine.peers:
             result.check, result.note = "refuses", f"its peer, {workload.peer}, is absent"
-        elif isinstance(workload, Program):
+        elif isinstance(workload, WholeProgram):
             run_program(result, workload, machine)
         elif isinstance(workload, Scenario):
             with workload.stage(workload, machine) as trial:

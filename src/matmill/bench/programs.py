@@ -25,7 +25,7 @@ _CHECKED_SIDE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Program(Workload):
+class WholeProgram(Workload):
     """Its time is the sum of its calls from an empty kernel cache, or else their median."""
 
     products: Products
@@ -39,7 +39,7 @@ class _Pass(NamedTuple):
     fault: str | None
 
 
-def run_program(result: Result, program: Program, machine: Machine) -> None:
+def run_program(result: Result, program: WholeProgram, machine: Machine) -> None:
     with tempfile.TemporaryDirectory(prefix="matmill-") as cache:
         for _ in range(1 if program.starts_empty else 2):
             ours = _in_new_process(program, machine, cache, is_ours=True)
@@ -52,12 +52,12 @@ def run_program(result: Result, program: Program, machine: Machine) -> None:
         result.note = f"{ours.compiling} of {len(ours.seconds):,} calls compiled a kernel"
 
 
-def _in_new_process(program: Program, machine: Machine, cache: str, is_ours: bool) -> _Pass:
+def _in_new_process(program: WholeProgram, machine: Machine, cache: str, is_ours: bool) -> _Pass:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_run, program, machine.gpu, cache, is_ours).result()
 
 
-def _run(program: Program, gpu: int | None, cache: str, is_ours: bool) -> _Pass:
+def _run(program: WholeProgram, gpu: int | None, cache: str, is_ours: bool) -> _Pass:
     os.environ["MATMILL_CACHE_DIR"] = os.environ["CUPY_CACHE_DIR"] = cache
     library = LIBRARIES[program.peer](gpu)
     assert isinstance(library, Holder)

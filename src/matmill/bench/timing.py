@@ -1,4 +1,4 @@
-"""The median time of a call, over interleaved warm bursts with one synchronisation each."""
+"""Times a call over warm bursts, with one synchronisation each: for `bench` and `compare`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter, sleep
-from typing import Any
+from typing import Any, TypeAlias
 
 _VERY_SLOW_SECONDS = 2.0  # A call this long is timed once.
+_FINEST_TICK = 1e-6
 FAR_BEHIND = 3  # A peer this many times slower than another is not worth timing well.
 
 
@@ -17,20 +19,34 @@ FAR_BEHIND = 3  # A peer this many times slower than another is not worth timing
 class Pace:
     bursts: int
     burst_seconds: float
-    patience: float  # After two bursts, a contender that has used this many seconds stops.
+    patience: float  # After the fewest bursts, a contender that has used this many seconds stops.
+    fewest_bursts: int = 2
 
 
 THOROUGH = Pace(bursts=7, burst_seconds=0.015, patience=0.7)
 QUICK = Pace(bursts=5, burst_seconds=0.003, patience=0.03)
+BRIEF = Pace(bursts=5, burst_seconds=0.001, patience=0.01, fewest_bursts=1)
+
+Stopwatch: TypeAlias = Callable[[Callable[[], object]], float]  # Does some work, and times it.
+
+
+def by_the_wall(work: Callable[[], object]) -> float:
+    start = perf_counter()
+    work()
+    return perf_counter() - start
 
 
 class Contender:
     """`wait` returns once the result of `call` is ready. A failure ends only this contender."""
 
     def __init__(
-        self, call: Callable[[], Any], wait: Callable[[Any], None], rest: float = 0
+        self,
+        call: Callable[[], Any],
+        wait: Callable[[Any], None] = lambda result: None,
+        rest: float = 0,
+        stopwatch: Stopwatch = by_the_wall,
     ) -> None:
-        self._call, self._wait, self._rest = call, wait, rest
+        self._call, self._wait, self._rest, self._stopwatch = call, wait, rest, stopwatch
         self._samples: list[float] = []
         self._spent = 0.0
         self.quickest = math.inf
@@ -41,46 +57,53 @@ class Contender:
         return statistics.median_low(self._samples)
 
     def take_turn(self, pace: Pace) -> None:
-        """One more burst, if it needs one; before the first, a warm-up."""
         try:
-            if self.quickest == math.inf and not self.failure:
-                self._warm_up(pace)
-            elif self._wants_more(pace):
-                self._samples.append(self._burst(math.ceil(pace.burst_seconds / self.quickest)))
-            else:
-                return
-            if self._rest:
+            if not self.failure and self.go_on(pace) and self._rest:
                 sleep(self._rest)
         except Exception as error:  # Each library has its own ways to refuse.
             self.failure = describe(error)
 
-    def _wants_more(self, pace: Pace) -> bool:
-        if self.failure or self.quickest > _VERY_SLOW_SECONDS:
-            return False
+    def go_on(self, pace: Pace) -> bool:
+        """A warm-up, or else one more burst. False if it needs no more."""
         done = len(self._samples)
-        return done < 2 or (done < pace.bursts and self._spent < pace.patience)
+        is_wanted = done < pace.fewest_bursts or (
+            done < pace.bursts and self._spent < pace.patience
+        )
+        if self.quickest == math.inf:
+            self._warm_up(pace)
+        elif is_wanted and self.quickest <= _VERY_SLOW_SECONDS:
+            self._samples.append(self._burst(math.ceil(pace.burst_seconds / self.quickest)))
+        else:
+            return False
+        return True
 
     def _warm_up(self, pace: Pace) -> None:
         # Compiling and loading end before the call returns, so the wait is the device's own time.
-        result = self._call()
-        start = perf_counter()
-        self._wait(result)
-        waited = perf_counter() - start
-        del result
+        waited = by_the_wall(partial(self._wait, self._call()))
         self.quickest = waited if waited > _VERY_SLOW_SECONDS else self._burst(1)
         if self.quickest >= pace.burst_seconds:
             self._samples.append(self.quickest)
 
     def _burst(self, calls: int) -> float:
         call = self._call
-        start = perf_counter()
-        for _ in range(calls - 1):
-            call()
-        self._wait(call())
-        elapsed = perf_counter() - start
+
+        def work() -> None:
+            for _ in range(calls - 1):
+                call()
+            self._wait(call())
+
+        elapsed = max(self._stopwatch(work), _FINEST_TICK)
         self._spent += elapsed
         self.quickest = min(self.quickest, elapsed / calls)
         return elapsed / calls
+
+
+def quickest(call: Callable[[], Any], stopwatch: Stopwatch) -> float:
+    """The best of a few brief bursts, and of fewer the slower the call is."""
+    contender = Contender(call, stopwatch=stopwatch)
+    while contender.go_on(BRIEF):
+        pass
+    return contender.quickest
 
 
 def race(ours: Contender, peers: Sequence[Contender], pace: Pace) -> None:

@@ -71,9 +71,8 @@ def explain(
     )
 
     def job(is_forced: bool) -> Job:
-        request = make_request(
-            x, y, None, Options(requested, strategy=forced if is_forced else None)
-        )
+        options = Options(dtype=requested, strategy=forced if is_forced else None)
+        request = make_request(x, y, None, options)
         return CpuJob(request) if isinstance(facts, Cpu) else _PaperJob(request, facts)
 
     chosen = job(is_forced=True)

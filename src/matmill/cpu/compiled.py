@@ -10,7 +10,7 @@ import numpy as np
 
 from matmill.arrays.numpy_arrays import address_of
 from matmill.cpu import compiler
-from matmill.cpu.kernel import NOTHING_PINNED, Kernel, Sizes, layout_of
+from matmill.cpu.kernel import NOTHING_PINNED, CpuKernel, RunSizes, layout_of
 from matmill.cpu.layouts import Array, problem_of
 from matmill.dtypes import DType, is_device_dtype, is_integer
 from matmill.problem import Problem
@@ -23,11 +23,11 @@ _SMALL_ELEMENTS = 1 << 14  # Operands this small are cast first, and so share on
 
 
 @dataclass(frozen=True)
-class Work:
+class KernelWork:
     """One run of a kernel, as `items` parts that threads may take in any order."""
 
     problem: Problem  # As the kernel sees it.
-    kernel: Kernel
+    kernel: CpuKernel
     items: int
     seconds: float  # On one thread.
 
@@ -58,11 +58,11 @@ class CompiledStrategy(CpuStrategy):
     """Its estimate leaves out compiling and loading: the job decides when those are repaid."""
 
     @abstractmethod
-    def _arrange(self, problem: Problem) -> Work:
+    def _arrange(self, problem: Problem) -> KernelWork:
         """Raises UnsuitableError."""
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019 (strategies are few, and hold no arrays)
-    def _work(self, problem: Problem) -> Work:
+    def _work(self, problem: Problem) -> KernelWork:
         dtype = problem.dtype
         for source in (problem.a.dtype, problem.b.dtype):
             if not (is_device_dtype(source) and is_device_dtype(dtype)):
@@ -88,11 +88,13 @@ def _is_small(problem: Problem) -> bool:
     return problem.count * (problem.m + problem.n) * problem.k <= _SMALL_ELEMENTS
 
 
-def kernel_for(name: str, problem: Problem, pinned: Sizes[int | None] = NOTHING_PINNED) -> Kernel:
+def kernel_for(
+    name: str, problem: Problem, pinned: RunSizes[int | None] = NOTHING_PINNED
+) -> CpuKernel:
     def unsigned(dtype: DType) -> DType:  # A sign matters only to an integer that is widened.
         is_moot = problem.dtype.kind in "iu" and dtype.itemsize >= problem.dtype.itemsize
         return np.dtype(f"u{dtype.itemsize}") if dtype.kind == "i" and is_moot else dtype
 
     types = (problem.a.dtype, problem.b.dtype, problem.dtype, problem.out.dtype)
     a, b, dtype, out = map(unsigned, types)
-    return Kernel(name, a, b, dtype, out, pinned)
+    return CpuKernel(name, a, b, dtype, out, pinned)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any, TypeAlias
 
-from matmill.cpu.kernel import Kernel
+from matmill.cpu.kernel import CpuKernel
 from matmill.dtypes import FLOAT16
 from matmill.errors import DeviceError
 from matmill.runtime.cache import cached
@@ -28,7 +28,7 @@ _SYMBOL = "matmill_kernel"
 _PACKAGE = "matmill.cpu"
 _KERNEL_INPUTS = ("compiler.py", "kernel.py", "tiles.py")  # Beside the kernels themselves.
 
-_loaded: dict[Kernel, tuple[Entry, Any]] = {}  # With the engine that owns each one's code.
+_loaded: dict[CpuKernel, tuple[Entry, Any]] = {}  # With the engine that owns each one's code.
 _lock = threading.Lock()
 
 if hasattr(os, "register_at_fork"):  # A child must not inherit a half-finished compile.
@@ -37,7 +37,7 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit a half-finished 
     )
 
 
-def load(kernel: Kernel) -> Entry:
+def load(kernel: CpuKernel) -> Entry:
     if kernel not in _loaded:
         with _lock:
             if kernel not in _loaded:
@@ -51,7 +51,7 @@ def load(kernel: Kernel) -> Entry:
     return _loaded[kernel][0]
 
 
-def _link(kernel: Kernel) -> tuple[Entry, Any]:
+def _link(kernel: CpuKernel) -> tuple[Entry, Any]:
     import llvmlite
     from llvmlite import binding as llvm
 
@@ -82,7 +82,7 @@ def _sources() -> list[str]:
     return sorted(file.read_text("utf-8") for file in files if file.name.endswith(".py"))
 
 
-def _compile(kernel: Kernel, machine: Any) -> bytes:
+def _compile(kernel: CpuKernel, machine: Any) -> bytes:
     import numba
     from llvmlite import binding as llvm
 

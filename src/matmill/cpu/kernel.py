@@ -16,7 +16,7 @@ T = TypeVar("T")
 LONGEST_SIDE = 32  # Of a tiny matrix.
 
 
-class Sizes(NamedTuple, Generic[T]):
+class RunSizes(NamedTuple, Generic[T]):
     """Strides are in elements. `run` and the steps are those of the last batch axis."""
 
     m: T
@@ -35,11 +35,11 @@ class Sizes(NamedTuple, Generic[T]):
     run: T
 
 
-NOTHING_PINNED: Sizes[int | None] = Sizes(*[None] * len(Sizes._fields))
+NOTHING_PINNED: RunSizes[int | None] = RunSizes(*[None] * len(RunSizes._fields))
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CpuKernel:
     """A kernel, its types, and those sizes that are compiled in."""
 
     name: str  # A module of `kernels`, and after a dot its variant.
@@ -47,17 +47,17 @@ class Kernel:
     b: DType
     dtype: DType
     out: DType
-    pinned: Sizes[int | None] = NOTHING_PINNED
+    pinned: RunSizes[int | None] = NOTHING_PINNED
 
 
-def sizes_of(problem: Problem) -> Sizes[int]:
+def sizes_of(problem: Problem) -> RunSizes[int]:
     strides = (
         stride
         for x in (problem.a, problem.b, problem.out)
         for stride in (x.row_stride, x.col_stride, x.batch_strides[-1])
     )
     shape = problem.m, problem.n, problem.k
-    return Sizes._make((*shape, *strides, problem.modulus, problem.batch[-1]))
+    return RunSizes._make((*shape, *strides, problem.modulus, problem.batch[-1]))
 
 
 def layout_of(problem: Problem) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from matmill.cpu import rates
-from matmill.cpu.compiled import CompiledStrategy, Work, kernel_for
+from matmill.cpu.compiled import CompiledStrategy, KernelWork, kernel_for
 from matmill.cpu.layouts import Array, views
 from matmill.cpu.tiles import TILE_ROWS, tile_columns
 from matmill.dtypes import FLOAT32, HALVES, is_integer
@@ -33,7 +33,7 @@ class CpuSkinny(CompiledStrategy):
             raise UnsuitableError(f"it is for integers, bool and halves, not {problem.dtype}")
         return super()._estimate(problem, cpu)
 
-    def _arrange(self, problem: Problem) -> Work:
+    def _arrange(self, problem: Problem) -> KernelWork:
         if min(problem.m, problem.n, problem.k) > _SHORT_SIDE:
             raise UnsuitableError(f"one of M, N and K must be at most {_SHORT_SIDE}")
         problem = problem.folded()
@@ -55,11 +55,11 @@ class CpuSkinny(CompiledStrategy):
 
 
 @dataclass(frozen=True)
-class _SlicedWork(Work):
+class _SlicedWork(KernelWork):
     """Equal slices of K as one more batch axis, then the rest of K, added up in a fixed order."""
 
-    even: Work
-    rest: Work
+    even: KernelWork
+    rest: KernelWork
 
     def run(self, a: Array, b: Array, out: Array) -> None:
         sliced = self.even.problem
@@ -71,10 +71,10 @@ class _SlicedWork(Work):
         views(self.problem, a, b, out)[2][...] = parts.sum(axis=0, dtype=parts.dtype)
 
 
-def _work(problem: Problem, by_dots: bool) -> Work:
+def _work(problem: Problem, by_dots: bool) -> KernelWork:
     kernel = kernel_for("skinny.dots" if by_dots else "skinny.rows", problem)
     down, across = _tiles(problem, by_dots)
-    return Work(problem, kernel, problem.count * down * across, _seconds(problem, by_dots))
+    return KernelWork(problem, kernel, problem.count * down * across, _seconds(problem, by_dots))
 
 
 def _tiles(problem: Problem, by_dots: bool) -> tuple[int, int]:

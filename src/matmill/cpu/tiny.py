@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from matmill.cpu import rates
-from matmill.cpu.compiled import CompiledStrategy, Work, kernel_for
-from matmill.cpu.kernel import LONGEST_SIDE, NOTHING_PINNED, Kernel, Sizes, sizes_of
+from matmill.cpu.compiled import CompiledStrategy, KernelWork, kernel_for
+from matmill.cpu.kernel import LONGEST_SIDE, NOTHING_PINNED, CpuKernel, RunSizes, sizes_of
 from matmill.problem import Matrices, Problem, merge_batch_axes
 from matmill.strategy import UnsuitableError
 
@@ -22,7 +22,7 @@ class CpuTiny(CompiledStrategy):
     name = "cpu-tiny"
     summary = "a compiled loop over tiny matrices"
 
-    def _arrange(self, problem: Problem) -> Work:
+    def _arrange(self, problem: Problem) -> KernelWork:
         if problem.k > LONGEST_SIDE or min(problem.m, problem.n) > LONGEST_SIDE:
             raise UnsuitableError(f"K, and one of M and N, must be at most {LONGEST_SIDE}")
         if problem.n > LONGEST_SIDE or (problem.m <= LONGEST_SIDE and _prefers_columns(problem)):
@@ -31,12 +31,12 @@ class CpuTiny(CompiledStrategy):
             problem = _rows_as_batch(problem)
         if problem.modulus:
             types = problem.a.dtype, problem.b.dtype, problem.dtype, problem.out.dtype
-            kernel = Kernel("tiny_modular", *types)
-            return Work(problem, kernel, problem.count, _modular_seconds(problem))
+            kernel = CpuKernel("tiny_modular", *types)
+            return KernelWork(problem, kernel, problem.count, _modular_seconds(problem))
         is_large = problem.count >= _LARGE_BATCH
         pinned = _pin(sizes_of(problem)) if is_large else NOTHING_PINNED
         kernel = kernel_for("tiny", problem, pinned)
-        return Work(problem, kernel, problem.count, _seconds(problem, is_large))
+        return KernelWork(problem, kernel, problem.count, _seconds(problem, is_large))
 
 
 def _prefers_columns(problem: Problem) -> bool:
@@ -57,10 +57,10 @@ def _rows_as_batch(problem: Problem) -> Problem:
     return replace(problem, a=a, b=b, out=out)
 
 
-def _pin(sizes: Sizes[int]) -> Sizes[int | None]:
+def _pin(sizes: RunSizes[int]) -> RunSizes[int | None]:
     """The shape, and strides within a matrix's reach. Longer ones vary with the batch's length."""
     *fixed, _ = sizes
-    return Sizes._make([*(size if abs(size) < _LARGE_BATCH else None for size in fixed), None])
+    return RunSizes._make([*(size if abs(size) < _LARGE_BATCH else None for size in fixed), None])
 
 
 def _modular_seconds(problem: Problem) -> float:

@@ -13,43 +13,45 @@ from types import ModuleType
 from typing import Any
 
 from matmill import run
-from matmill.options import Options, Scalars, parse_options
+from matmill.options import Given, Scalars, parse_options
 from matmill.run import each, multiply_plain
-from matmill.run.pairs import Pairs
+from matmill.run.each.pairs import Pairs
 
 #: A package, its array class, and the module here that is loaded once such an array appears.
-#: That has a `multiply` like the one below, and an `is_needed(arrays)` if it takes only some calls.
-_INTEGRATIONS: list[tuple[str, str, str]] = [
+#: That has a `multiply` like that of `run`, and an `is_needed(arrays)` if it takes only some calls.
+_FRAMEWORKS: list[tuple[str, str, str]] = [
     ("torch", "Tensor", "torch_calls"),
     ("dask.array", "Array", "dask_arrays"),
     ("jax", "Array", "jax_calls"),
 ]
 
 
-def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
+def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, given: Given) -> Any:
+    options = parse_options(given, scalars)
     if stream is None:
         result = multiply_plain(a, b, out, scalars, options)
         if result is not NotImplemented:
             return result
-    integration = _integration_for((a, b, out))
-    way = integration.multiply if integration else run.multiply_unwrapped
+    framework = _framework_for((a, b, out))
+    way = framework.multiply if framework else run.multiply_unwrapped
     return way(a, b, out, scalars, stream, options)
 
 
-def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options) -> list[Any]:
-    if not _integration_for([*pairs.a, *pairs.b, *pairs.out]):
-        return each.multiply_each(pairs, scalars, stream, options)
+def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, given: Given) -> list[Any]:
+    if not _framework_for([*pairs.a, *pairs.b, *pairs.out]):
+        options = parse_options(given, scalars)
+        return each.multiply_each(pairs, scalars, stream, options) if pairs.a else []
     if pairs.out and not all(getattr(out, "is_meta", False) for out in pairs.out):
         raise RuntimeError(
             "matmul_each takes no out= where products are recorded for gradients, traced or "
             "deferred: use the results instead"
         )
-    return [multiply(*pairs[index], scalars, stream, options) for index in range(len(pairs.a))]
+    return [multiply(*pairs[index], scalars, stream, given) for index in range(len(pairs.a))]
 
 
-def _integration_for(arrays: Sequence[Any]) -> ModuleType | None:
+def _framework_for(arrays: Sequence[Any]) -> ModuleType | None:
     one_of_each_type = dict(zip(map(type, arrays), arrays, strict=True)).values()
-    for package, class_name, name in _INTEGRATIONS:
+    for package, class_name, name in _FRAMEWORKS:
         kind = getattr(sys.modules.get(package), class_name, None)
         if kind and any(isinstance(array, kind) for array in one_of_each_type):
             module = _load(name)
@@ -73,12 +75,7 @@ def _multiply_traced(a: Any, b: Any, out: Any, *settings: Any) -> Any:
     return _traced_by_dynamo(()).multiply(a, b, out, *settings)
 
 
-def _unparsed(given: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
-    return given
-
-
 # torch.compile traces these stand-ins instead, and so never sees a cache. Asking whether it is
 # at work would cost every call, and its public decorators would have to import it first.
 vars(multiply)["_torchdynamo_inline"] = _multiply_traced
-vars(parse_options)["_torchdynamo_inline"] = _unparsed
-vars(_integration_for)["_torchdynamo_inline"] = _traced_by_dynamo
+vars(_framework_for)["_torchdynamo_inline"] = _traced_by_dynamo

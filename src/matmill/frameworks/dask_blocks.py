@@ -87,8 +87,7 @@ class BlockProduct:
 
     def _multiply(self, a: Any, b: Any, dtype: DType, alpha: Any, checks: bool = False) -> Any:
         scalars = parse_scalars(alpha, 0, None)
-        # The caller's rule of casting was applied when the graph was made.
-        options = self.options._replace(dtype=dtype, casting="unsafe", checks_overflow=checks)
+        options = self.options.cast_to(dtype)._replace(checks_overflow=checks)
         return run.multiply(a, b, None, scalars, None, with_scaling(options, scalars))
 
 

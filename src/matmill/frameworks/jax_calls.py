@@ -11,6 +11,7 @@ if jax.__version_info__ < (0, 8):  # Before the imports that an older one lacks.
     raise TypeError(f"matmill takes arrays from JAX 0.8 on, not {jax.__version__}: upgrade it")
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -44,9 +45,12 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
         if is_traced:
             raise rules.cannot_trace_overflow()
         _check_overflow(a, b, scalars, options)
-        options = options._replace(checks_overflow=False, dtype=request.dtype, casting="unsafe")
+        options = options.cast_to(request.dtype)._replace(checks_overflow=False)
     if is_traced and is_integer(request.out.dtype):
         a, b = jax.lax.stop_gradient((a, b))
+    if scalars:  # JAX finds what it has compiled by ==, and float32(0.1) == 0.1.
+        alpha = scalars[0]
+        scalars = alpha.item() if isinstance(alpha, np.generic) else alpha, 0
     return (_product if is_traced else _eagerly)(a, b, scalars=scalars, options=options)
 
 

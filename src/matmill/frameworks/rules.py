@@ -38,7 +38,7 @@ def cannot_trace_overflow() -> RuntimeError:
 @functools.lru_cache(256)
 def for_gradients(options: Options, dtype: DType) -> Options:
     """Their arithmetic is the product's, but their shapes may not suit its strategy."""
-    return options._replace(dtype=dtype, casting="unsafe", strategy=None)
+    return options.cast_to(dtype)._replace(strategy=None)
 
 
 def gradient_of_a(move: Move, product: Product, gradient: Any, shape: Shape, b: Any) -> Any:

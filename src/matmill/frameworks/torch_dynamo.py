@@ -9,15 +9,13 @@ import torch
 
 from matmill.frameworks import torch_calls, torch_ops
 from matmill.frameworks.torch_options import encode_given
-from matmill.options import Scalars
+from matmill.options import Given, Scalars
 
 # Dynamo cannot trace a forward-mode rule, but the stages after it can.
 torch.compiler.allow_in_graph(torch_ops.transformed_product)
 
 
-def multiply(
-    a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, given: tuple[Any, ...]
-) -> Any:
+def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, given: Given) -> Any:
     """Dynamo traces NumPy's arrays too, as tensors."""
     x, y, z = _as_tensor(a), _as_tensor(b), _as_tensor(out)
     result = torch_calls.multiply(x, y, z, scalars, stream, encode_given(given))

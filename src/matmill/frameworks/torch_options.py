@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from matmill import strategies
-from matmill.options import KEYWORDS, Options, parse_options
+from matmill.options import KEYWORDS, Given, Options, parse_options
 
 
-def encode_given(given: tuple[Any, ...]) -> str:
+def encode_given(given: Given) -> str:
     """Of `matmul`'s keywords. Dynamo traces this, and so compiles again when one changes."""
     values = _dtype_name(given[0]), *given[1:]
     return repr({name: _literal(value) for name, value in zip(KEYWORDS, values, strict=True)})

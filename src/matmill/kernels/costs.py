@@ -91,11 +91,14 @@ class TiledCost:
     launches: int = 1
     packing: tuple[float, float, float] = (0.0, 0.0, 0.0)  # Once, and for an element of A and of B.
     slowdown: float = 1.0
+    multiply_seconds: float = field(init=False)
     _terms: tuple[float, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         gpu, rates = self.spec.gpu, self.spec.gpu.rates
         clocks = self.step_clocks, self.tile_clocks, self.step_latency, self.tile_latency
+        volume = math.prod(self.tile) * self.matrices * gpu.multiprocessors
+        self.multiply_seconds = self.slowdown * self.step_clocks / (volume * gpu.clock)
         loads = (x / rates.l2_bytes_per_clock for x in self.line_bytes)
         self._terms = (
             *(x / gpu.clock for x in (*clocks, *loads)),
@@ -103,12 +106,6 @@ class TiledCost:
             rates.split_k_traffic * self.spec.sum_dtype.itemsize / gpu.bandwidth,
             host_seconds(rates, self.launches),
         )
-
-    @property
-    def multiply_seconds(self) -> float:
-        """For each multiplication, at best."""
-        volume = math.prod(self.tile) * self.matrices * self.spec.gpu.multiprocessors
-        return self.slowdown * self._terms[0] / volume
 
     def tiles(self, m: int, n: int, count: int) -> int:
         """With clusters made whole."""
@@ -161,6 +158,10 @@ class StreamingCost:
     result_clocks: float
     multiply_clocks: float
     matrix_clocks: float = 0.0
+    multiply_seconds: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.multiply_seconds = self.multiply_clocks / (self.gpu.multiprocessors * self.gpu.clock)
 
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
         gpu, results = self.gpu, sizes.matrices * sizes.m * sizes.n

@@ -7,7 +7,12 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from matmill.kernels.costs import StreamingCost, Traffic, multiplies_per_clock
+from matmill.kernels.costs import (
+    StreamingCost,
+    Traffic,
+    least_multiply_seconds,
+    multiplies_per_clock,
+)
 from matmill.kernels.launches import MOST_BLOCKS, make_kernel, problem_struct
 from matmill.kernels.spec import Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
@@ -36,6 +41,7 @@ class Outer(TunedStrategy):
 class _Family(Family):
     def __init__(self, spec: Spec) -> None:
         self.handicap = spec.gpu.rates.special_kernel_handicap
+        self.multiply_seconds = least_multiply_seconds(spec)
         self._variant = functools.cache(functools.partial(_Variant, spec))
 
     def variants(self, sizes: Sizes) -> list[Variant]:

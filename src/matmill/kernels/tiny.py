@@ -6,7 +6,12 @@ import functools
 import math
 from dataclasses import dataclass
 
-from matmill.kernels.costs import StreamingCost, Traffic, multiplies_per_clock
+from matmill.kernels.costs import (
+    StreamingCost,
+    Traffic,
+    least_multiply_seconds,
+    multiplies_per_clock,
+)
 from matmill.kernels.launches import MOST_BLOCKS, problem_struct
 from matmill.kernels.spec import LONGEST_EXACT_SIZE, Sizes, Spec
 from matmill.kernels.tiny_blocks import best_block
@@ -34,6 +39,7 @@ class Tiny(TunedStrategy):
 class _Family(Family):
     def __init__(self, spec: Spec) -> None:
         self.handicap = 2 * spec.gpu.rates.special_kernel_handicap  # It serves only one shape.
+        self.multiply_seconds = least_multiply_seconds(spec) / 4  # Bytes go four at a time.
         self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
 
     def variants(self, sizes: Sizes) -> list[Variant]:

@@ -21,6 +21,8 @@ _PANELS_SLOWDOWN = 1.4  # What cutting a product into panels is taken to cost.
 
 
 class Cost(Protocol):
+    multiply_seconds: float  # For each multiplication, at best.
+
     def estimates(self, sizes: Sizes) -> Sequence[tuple[float, float, int]]:
         """A call's seconds, the device's, and the parts of K: for each way to split it."""
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from matmill.arrays.numpy_arrays import address_of
 from matmill.cpu.compiled import CompiledStrategy
-from matmill.cpu.kernel import Kernel
+from matmill.cpu.kernel import CpuKernel
 from matmill.cpu.residues import combine
 from matmill.dtypes import HALVES, accumulator, as_scalar, scaling_dtype
 from matmill.errors import DeviceError
@@ -40,7 +40,7 @@ _QUIET.run(np.seterr, all="ignore")
 
 
 @functools.lru_cache(1024)
-def _forgone_without(kernel: Kernel) -> list[float]:
+def _forgone_without(kernel: CpuKernel) -> list[float]:
     """The seconds that it would have saved so far, to be added to."""
     return [0.0]
 

@@ -90,7 +90,6 @@ class Rates:
     mma_store_clocks: float = 0.236
 
     wgmma_issue: float = 1.17
-    wgmma_promotion_issue: float = 0.611  # Over the tile's rows.
     wgmma_step_latency: float = 269
     wgmma_cluster_latency: float = 212
     wgmma_l2_traffic: float = 0.886
@@ -109,7 +108,6 @@ class Rates:
     cublas_matrix_clocks: float = 718
     cublas_split_k_seconds: float = 6.02e-08  # Times the square root of K.
     cublas_chain_clocks: float = 1.34  # For each byte along K, in a batch, where it is not split.
-    cublas_unaligned_chain_clocks: float = 9
     cublas_traffic: float = 1.02
     cublas_unaligned_vector_traffic: float = 1.96  # In a batch.
     cublas_unaligned_traffic: float = 0.464

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import random
@@ -44,7 +45,7 @@ class Case(NamedTuple):
         return a, array(1 if self.shares_b else self.matrices, self.k, self.n, self.orders[1])
 
     def problem(self) -> Problem:
-        return make_request(*self.arrays(), None, DEFAULTS).problem().folded()
+        return _problem(self)
 
     def candidates(self, gpu: Gpu, strategy: str | None = None) -> dict[str, Candidate]:
         """Of one strategy or of all, by the names that they are recorded under."""
@@ -56,6 +57,11 @@ class Case(NamedTuple):
                 except UnsuitableError:
                     continue
         return {name_of(candidate): candidate for candidate in found}
+
+
+@functools.cache
+def _problem(case: Case) -> Problem:
+    return make_request(*case.arrays(), None, DEFAULTS).problem().folded()
 
 
 def name_of(candidate: Candidate) -> str:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from matmill.arrays import LIBRARIES
 from matmill.arrays.foreign import View
+from matmill.bench import timing
 from matmill.bench.machine import cpu_model
+from matmill.errors import DeviceError
 from matmill.problem import ArraySpec
 from matmill.run.views import VIEWS, ViewLibrary
 from matmill.runtime import gpu_index
@@ -24,7 +24,6 @@ from matmill.verification.reference import Array
 
 _POISON = 0xFF  # NaN in every float type.
 _STREAM = 0
-_BURST_SECONDS = 1e-3
 
 
 def open_arena(device: str) -> Arena:
@@ -62,19 +61,10 @@ class Arena:
         """Only saves time: a kernel that fails here fails again, with its report, when it runs."""
 
     def seconds(self, call: Callable[[], object]) -> float:
-        """Of a warm call: the best of a few bursts, and of fewer the slower it is."""
-
-        def burst(calls: int) -> float:
-            return self._time(lambda: [call() for _ in range(calls)]) / calls
-
-        first = max(burst(1), 1e-6)
-        bursts = 4 if first < _BURST_SECONDS else 2 if first < 10 * _BURST_SECONDS else 0
-        return min([first, *(burst(math.ceil(_BURST_SECONDS / first)) for _ in range(bursts))])
+        return timing.quickest(call, self._time)
 
     def _time(self, work: Callable[[], object]) -> float:
-        start = perf_counter()
-        work()
-        return perf_counter() - start
+        return timing.by_the_wall(work)
 
 
 class GpuArena(Arena):
@@ -110,18 +100,10 @@ class GpuArena(Arena):
         fill(self._device, target.pointer, _POISON, target.spec.nbytes, _STREAM)
 
     def compile_ahead(self, kernels: Iterable[Kernel]) -> None:
-        from matmill.runtime.cuda.compiler import cubin
+        from matmill.runtime.cuda.compiler import cubins
 
-        seen = set()
-        pool = ThreadPoolExecutor(this_cpu().threads)  # NVRTC lets go of the interpreter's lock.
-        try:
-            for kernel in kernels:
-                if kernel not in seen:
-                    seen.add(kernel)
-                    pool.submit(cubin, kernel, self._device.gpu.architecture)
-            pool.shutdown()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with contextlib.suppress(DeviceError):
+            cubins(list(dict.fromkeys(kernels)), self._device.gpu.architecture, ())
 
     def _time(self, work: Callable[[], object]) -> float:
         from matmill.runtime.cuda.stopwatch import time_on

@@ -118,8 +118,6 @@ class Contest:
         self, run: Run, multiply: Callable[[], Any], out: Any, judge: WholeJudge | SampleJudge
     ) -> None:
         arena = self.arena
-        if arena.is_timed:
-            multiply()  # Loads its kernels.
         arena.poison(out)
         if arena.is_timed:
             run.seconds = arena.seconds(multiply)
@@ -140,7 +138,6 @@ class Contest:
         if job.choice.seconds > self._limit:
             return None
         multiply = partial(job.run, self.case.a, self.case.b, self._out, None)
-        multiply()
         return cpu.seconds(multiply)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from matmill.bench.programs import Products, Program
+from matmill.bench.programs import Products, WholeProgram
 from matmill.bench.scenarios import each, exact, files, host, shapes
 from matmill.bench.trial import Scenario
 from matmill.bench.workloads import Workload
@@ -83,9 +83,9 @@ def _changing_shapes() -> list[Workload]:
 
 def _program(
     name: str, products: Products, dtype: str, a: Shape, b: Shape, target: float | None, **rest: Any
-) -> Program:
+) -> WholeProgram:
     element = DEVICE_DTYPES[dtype]
-    return Program(
+    return WholeProgram(
         "shapes", name, element, element, a, b, min_speedup=target, products=products, **rest
     )
 

@@ -21,7 +21,7 @@ from matmill.bench.workloads import Workload
 from matmill.dtypes import DEVICE_DTYPES, DType
 from matmill.problem import Shape
 
-Pairs = Iterator[tuple[Any, Any]]
+Products = Iterator[tuple[Any, Any]]
 
 _WEIGHTS = (1.5, 1), (1, 1), (3.5, 1), (1, 3.5)  # Llama 3's, as multiples of its width.
 _RANDOM_PRODUCTS = 100
@@ -32,7 +32,7 @@ def _normal(library: Holder, shape: Shape, dtype: DType) -> Any:
     return library.normal(math.prod(shape), dtype).reshape(shape)
 
 
-def transformer(library: Holder, row: Workload) -> Pairs:
+def transformer(library: Holder, row: Workload) -> Products:
     """`x[:M] @ w.T` for four weights, and each M up to the row's."""
     most, width = row.a_shape
     shapes = [(int(rows * width), int(cols * width)) for rows, cols in _WEIGHTS]
@@ -40,7 +40,7 @@ def transformer(library: Holder, row: Workload) -> Pairs:
     return ((x[:m], w.T) for m in range(1, most + 1) for x, w in layers)
 
 
-def attention(library: Holder, row: Workload) -> Pairs:
+def attention(library: Holder, row: Workload) -> Products:
     """One query for each head, on keys and values that grow by one in each step."""
     heads, _, most = row.b_shape
     query = _normal(library, row.a_shape, row.dtype)
@@ -51,7 +51,7 @@ def attention(library: Holder, row: Workload) -> Pairs:
         yield scores[: heads * length].reshape(heads, 1, length), values[:, :length]
 
 
-def random_sides(library: Holder, row: Workload) -> Pairs:
+def random_sides(library: Holder, row: Workload) -> Products:
     """Each order of magnitude is as likely as another."""
     random = np.random.default_rng(0)
     names = itertools.cycle(("float32", "float16", "bfloat16"))
@@ -61,7 +61,7 @@ def random_sides(library: Holder, row: Workload) -> Pairs:
         yield _normal(library, (m, k), dtype), _normal(library, (k, n), dtype)
 
 
-def one_product(library: Holder, row: Workload) -> Pairs:
+def one_product(library: Holder, row: Workload) -> Products:
     a, b = (full_range(library, math.prod(x), row.dtype) for x in (row.a_shape, row.b_shape))
     yield a.reshape(row.a_shape), b.reshape(row.b_shape)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from matmill.cpu.kernel import Sizes
+from matmill.cpu.kernel import RunSizes
 from matmill.cpu.kernels.intrinsics import inlined
 
-_FIRST_AXIS = len(Sizes._fields)
+_FIRST_AXIS = len(RunSizes._fields)
 
 
 @inlined

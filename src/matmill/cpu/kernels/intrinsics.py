@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from matmill.cpu.kernel import Sizes
+from matmill.cpu.kernel import RunSizes
 from matmill.dtypes import DType
 
 
@@ -35,9 +35,9 @@ def stack_array(dtype: DType, length: int) -> Any:
     return intrinsic(lambda typing: (numba.types.CPointer(element)(), generate))
 
 
-def sizes_reader(pinned: Sizes[int | None]) -> Any:
-    """A function from a layout to its `Sizes`, with the pinned ones as constants."""
-    result = numba.types.NamedUniTuple(numba.int64, len(pinned), Sizes)
+def sizes_reader(pinned: RunSizes[int | None]) -> Any:
+    """A function from a layout to its `RunSizes`, with the pinned ones as constants."""
+    result = numba.types.NamedUniTuple(numba.int64, len(pinned), RunSizes)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         values = [

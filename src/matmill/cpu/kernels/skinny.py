@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from matmill.cpu.kernel import Kernel
+from matmill.cpu.kernel import CpuKernel
 from matmill.cpu.kernels.batch import locate
 from matmill.cpu.kernels.elements import Function, adder, reader, working_type, writer
 from matmill.cpu.kernels.intrinsics import inlined, sizes_reader, stack_array
@@ -19,7 +19,7 @@ from matmill.dtypes import HALVES
 inlined(tile_columns)
 
 
-def build(kernel: Kernel) -> Function:
+def build(kernel: CpuKernel) -> Function:
     by_dots = kernel.name == "skinny.dots"
     # Long sums of halves would stall in float32, once each term is below the total's last bit.
     total_type = np.dtype(np.float64) if kernel.dtype in HALVES else working_type(kernel.dtype)
@@ -47,7 +47,7 @@ def build(kernel: Kernel) -> Function:
     return skinny
 
 
-def _by_rows(kernel: Kernel, total_type: np.dtype[Any]) -> Function:
+def _by_rows(kernel: CpuKernel, total_type: np.dtype[Any]) -> Function:
     """For a b whose rows are dense: adds a multiple of each to every row of the tile."""
     read_a, read_b = reader(kernel.a, kernel.dtype), reader(kernel.b, kernel.dtype)
     gather_b, add = _gatherer(read_b), adder(kernel.dtype, total_type)
@@ -73,7 +73,7 @@ def _by_rows(kernel: Kernel, total_type: np.dtype[Any]) -> Function:
     return inlined(fill)
 
 
-def _by_dots(kernel: Kernel, total_type: np.dtype[Any]) -> Function:
+def _by_dots(kernel: CpuKernel, total_type: np.dtype[Any]) -> Function:
     """For a b whose columns are dense, or few: dot products, a stretch of K at a time."""
     working = working_type(kernel.dtype)
     add, add_total = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from matmill.cpu.kernel import LONGEST_SIDE, Kernel
+from matmill.cpu.kernel import LONGEST_SIDE, CpuKernel
 from matmill.cpu.kernels.batch import locate
 from matmill.cpu.kernels.elements import (
     Function,
@@ -16,7 +16,7 @@ from matmill.cpu.kernels.elements import (
 from matmill.cpu.kernels.intrinsics import sizes_reader, stack_array
 
 
-def build(kernel: Kernel) -> Function:
+def build(kernel: CpuKernel) -> Function:
     working = working_type(kernel.dtype)
     read_a, read_b = reader(kernel.a, kernel.dtype), reader(kernel.b, kernel.dtype)
     write, sizes = writer(kernel.out), sizes_reader(kernel.pinned)

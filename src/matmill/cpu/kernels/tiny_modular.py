@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from matmill.cpu.kernel import LONGEST_SIDE, Kernel
+from matmill.cpu.kernel import LONGEST_SIDE, CpuKernel
 from matmill.cpu.kernels.batch import locate
 from matmill.cpu.kernels.elements import Function, reader, writer
 from matmill.cpu.kernels.intrinsics import high_word, inlined, sizes_reader, stack_array
@@ -16,7 +16,7 @@ _WORD: DType = np.dtype(np.uint64)
 _ZERO, _ONE = np.uint64(0), np.uint64(1)
 
 
-def build(kernel: Kernel) -> Function:
+def build(kernel: CpuKernel) -> Function:
     read_a, read_b = _residue_reader(kernel.a), _residue_reader(kernel.b)
     write, sizes = writer(kernel.out), sizes_reader(kernel.pinned)
     new_columns, new_row = stack_array(_WORD, LONGEST_SIDE**2), stack_array(_WORD, LONGEST_SIDE)

@@ -157,12 +157,11 @@ class _Cost:
         self._tile = 64 if is_half else 32
         self._epilogue = rates.cublas_half_epilogue if is_half else rates.cublas_float_epilogue
         self._multiply = multiply_seconds(operand, gpu, spec.allows_tf32)
-        chain = rates.cublas_chain_clocks
         if is_half and is_unaligned:
             self._multiply *= rates.cublas_unaligned_half_issue
-            chain = rates.cublas_unaligned_chain_clocks
         self._vector_traffic = rates.cublas_unaligned_vector_traffic if is_unaligned else 1
-        self._chain = chain * operand.itemsize / gpu.clock
+        self.multiply_seconds = 0.0  # Its one estimate is as quick as a bound.
+        self._chain = rates.cublas_chain_clocks * operand.itemsize / gpu.clock
         out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
         self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
         self._host = host_seconds(rates, packer.launches + (spec.batch_rank > 1), uses_cublas=True)

@@ -75,7 +75,8 @@ class _Family(Family):
         self._variant = functools.cache(self._make_variant)
         gpu, scheme = spec.gpu, self._scheme
         peak = gpu.rates.int8_tensor_lanes * gpu.multiprocessors * gpu.clock
-        self.multiply_seconds = scheme.products[0] * scheme.packed_bytes / peak
+        # Residues can halve the products.
+        self.multiply_seconds = scheme.typical_products / 2 * scheme.packed_bytes / peak
 
     def variants(self, sizes: Sizes) -> list[Variant]:
         check_sizes(sizes)
@@ -147,7 +148,6 @@ class _Variant(Variant):
         rates, products = gpu.rates, scheme.typical_products
         waiting = rates.wgmma_cluster_latency * (down * across - 1)
         multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / rates.int8_tensor_lanes
-        multiplying *= 1 + scheme.promoted * rates.wgmma_promotion_issue / rows
         stored = (spec.out.dtype if self._stores_by_tma else accumulator(spec.dtype)).itemsize
         storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
         storing += rates.spill_clocks * (scheme.spills and products > 1)

@@ -59,9 +59,9 @@ def check_fits(driver: str, capability: tuple[int, int]) -> None:
 def cubins(kernels: Sequence[Kernel], architecture: str, likely: Iterable[Kernel]) -> list[bytes]:
     """Side by side. If any must be compiled, so are `likely` ones, on up to half of the cores."""
     together, most = dict.fromkeys(kernels), this_cpu().threads // 2
-    if len(together) < most and not all(is_cached(_recipe(x, architecture)) for x in kernels):
+    if len(together) < most and not all(is_cached(recipe(x, architecture)) for x in kernels):
         for kernel in likely:
-            if kernel not in together and not is_cached(_recipe(kernel, architecture)):
+            if kernel not in together and not is_cached(recipe(kernel, architecture)):
                 together[kernel] = None
                 if len(together) == most:
                     break
@@ -82,10 +82,11 @@ def cubin(kernel: Kernel, architecture: str) -> bytes:
         binary = compile_kernel(kernel, architecture)[0]
         return _linker().link(binary, architecture) if kernel.is_parent else binary
 
-    return cached(_recipe(kernel, architecture), build)
+    return cached(recipe(kernel, architecture), build)
 
 
-def _recipe(kernel: Kernel, architecture: str) -> tuple[str, ...]:
+def recipe(kernel: Kernel, architecture: str) -> tuple[str, ...]:
+    """All that its binary depends on."""
     linking = _linker().recipe() if kernel.is_parent else ()
     source = translation_unit(kernel, _INTRINSICS)
     return (source, "nvrtc", version(), architecture, *_OPTIONS, *linking)

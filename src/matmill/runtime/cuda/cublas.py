@@ -45,7 +45,7 @@ def _types(operand: DType, result: DType, allows_tf32: bool) -> tuple[int, int, 
     return _TYPES[operand.name], _TYPES[result.name], compute, unscaled
 
 
-class Cublas:
+class CublasHandle:
     """One handle for one GPU. Raises DeviceError where the library is missing."""
 
     def __init__(self, current: Callable[[], AbstractContextManager[None]]) -> None:

@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from matmill.errors import DeviceError
 from matmill.runtime.cuda import compiler
-from matmill.runtime.cuda.cublas import Cublas
+from matmill.runtime.cuda.cublas import CublasHandle
 from matmill.runtime.cuda.launcher import Launcher
 from matmill.runtime.cuda.lifetimes import keep_until_done
 from matmill.runtime.cuda.pool import pool_keeping, spare
@@ -133,8 +133,8 @@ class CudaDevice:
         return run if launches else run_gemm
 
     @functools.cached_property
-    def _cublas(self) -> Cublas:
-        return Cublas(self.current)
+    def _cublas(self) -> CublasHandle:
+        return CublasHandle(self.current)
 
     def start_cublas(self) -> bool:
         try:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, repeat
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,16 @@ from matmill.arrays.base import Signature
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import is_device_dtype
 from matmill.kernels.grouped import entry_fields
-from matmill.options import Options
+from matmill.options import Options, Scalars
 from matmill.problem import Problem
 from matmill.run.job import Request
 from matmill.run.jobs import request_for
 from matmill.strategy import ClassicStrategy
 
 Key = TypeVar("Key", bound=Hashable)
+Step: TypeAlias = Callable[
+    [], list[Any]
+]  # Runs products that are planned, and gives their results.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,10 @@ class Kind:
     fields: bytes  # For the grouped kernel; empty where that does not suit them.
     launch: str  # Kinds with the same can share a launch; empty with `fields`.
     is_listed: bool  # A classic strategy takes them together, by their addresses.
+
+    def is_listed_with(self, scalars: Scalars) -> bool:
+        """A single product's job sees to a scalar of zero."""
+        return self.is_listed and not self.request.scales_by_zero(scalars)
 
 
 @functools.lru_cache(1 << 14)

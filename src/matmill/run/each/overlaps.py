@@ -13,7 +13,7 @@ from matmill.arrays.base import Library
 from matmill.arrays.foreign import View
 from matmill.kernels.grouped import SMALLEST_TILE
 from matmill.problem import alignment_of
-from matmill.run.pairs import Kind, Pairs, indices_by
+from matmill.run.each.pairs import Kind, Pairs, indices_by
 from matmill.runtime.cuda import open_gpu
 
 

@@ -1,0 +1,52 @@
+"""The planner's rates and choices, against timings that were recorded on an H100."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import H100, dense_problem
+
+from matmill.planner import choose_for_gpu
+from matmill.tuning import fit
+from matmill.tuning.cases import Timings
+
+TIMINGS = Timings.load(Path(__file__).with_name("timings-h100.jsonl"))
+RATES = TIMINGS.gpu.rates
+
+
+@pytest.mark.parametrize("strategy", fit.strategies_of(TIMINGS))
+def test_estimates_are_near_the_timings(strategy):
+    assert np.median(abs(fit.errors(TIMINGS, RATES, strategy))) < np.log(1.2)
+
+
+@pytest.mark.parametrize("rate", fit.FITTED)
+def test_no_rate_would_fit_better_at_a_quarter_or_at_four_times(rate):
+    """One that is ten times wrong would. So would one that nothing depends on, equally well."""
+    users = fit.users_of(rate, TIMINGS)
+
+    def misfit(factor):
+        rates = fit.scaled(RATES, {rate: factor})
+        return sum(fit.misfit(fit.errors(TIMINGS, rates, user)) for user in users)
+
+    assert misfit(1) < min(misfit(1 / 4), misfit(4))
+
+
+def test_choices_are_near_the_fastest():
+    regrets = list(fit.regrets(TIMINGS, RATES))
+    timed = [x for x in regrets if x]
+    assert len(timed) > 0.9 * len(regrets), "record the new choices: see docs/architecture.md"
+    assert np.mean(timed) < 1.04
+    assert max(timed) < 1.7
+
+
+def kernels_of(m, k, n, dtype):
+    choice = choose_for_gpu(dense_problem((m, k), (k, n), dtype), H100, None)
+    return {launch.kernel for panel in choice.panels for launch in panel.program.launches}
+
+
+def test_small_products_share_a_few_kernels():
+    """No kernel could save them more than the host's time, so none repays its compile."""
+    draw = random.Random(0)
+    shapes = [[round(2 ** draw.uniform(1, 8)) for _ in "mkn"] for _ in range(200)]
+    assert len(set().union(*(kernels_of(*shape, "float16") for shape in shapes))) <= 3
