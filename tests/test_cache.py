@@ -9,6 +9,7 @@ from support import EMULATOR, STAGED, on, output_of, python_process
 
 from matmill import DeviceError
 from matmill.runtime import cache
+from matmill.runtime.cpu import Cpu
 from matmill.runtime.emulator import Emulator, find_compiler, open_emulator
 from matmill.runtime.program import CALL, Kernel, Launch
 
@@ -133,6 +134,21 @@ def test_nvrtc_entries_depend_on_architecture_header_and_version(
     monkeypatch.setattr(nvrtc, "version", lambda: "99.0")
     nvrtc.cubin(kernel, "sm_80")
     assert len(list(folder.iterdir())) == 4
+
+
+def test_idle_cores_compile_likely_kernels_only_while_a_call_waits(
+    nvrtc, kernel, folder, monkeypatch
+):
+    monkeypatch.setattr(nvrtc, "this_cpu", lambda: Cpu(8))
+    source = kernel.source
+    source.write_text('#include "constants"\nstatic_assert(N != 1);\n' + source.read_text())
+    needed, broken, *likely = (Kernel(source, (("N", n),)) for n in range(9))
+    assert nvrtc.cubins([needed], "sm_80", [broken, *likely]) == [nvrtc.cubin(needed, "sm_80")]
+    assert len(list(folder.iterdir())) == 3
+    nvrtc.cubins(likely[:2], "sm_80", likely)
+    assert len(list(folder.iterdir())) == 3
+    with pytest.raises(DeviceError, match="could not compile"):
+        nvrtc.cubins([broken], "sm_80", ())
 
 
 def test_a_failed_compile_names_the_line_and_is_not_cached(nvrtc, kernel, folder):

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from support import H100, dense_problem
 
-from matmill.planner import choose_for_gpu
+from matmill.planner import choose_for_gpu, kernels_nearby
 from matmill.tuning import fit
 from matmill.tuning.cases import Timings
 
 TIMINGS = Timings.load(Path(__file__).with_name("timings-h100.jsonl"))
 RATES = TIMINGS.gpu.rates
+PEAKS = [name for name in vars(RATES) if name.endswith("_lanes")]
 
 
 @pytest.mark.parametrize("strategy", fit.strategies_of(TIMINGS))
@@ -20,7 +21,7 @@ def test_estimates_are_near_the_timings(strategy):
     assert np.median(abs(fit.errors(TIMINGS, RATES, strategy))) < np.log(1.2)
 
 
-@pytest.mark.parametrize("rate", fit.FITTED)
+@pytest.mark.parametrize("rate", [*PEAKS, *fit.FITTED])
 def test_no_rate_would_fit_better_at_a_quarter_or_at_four_times(rate):
     """One that is ten times wrong would. So would one that nothing depends on, equally well."""
     users = fit.users_of(rate, TIMINGS)
@@ -50,3 +51,21 @@ def test_small_products_share_a_few_kernels():
     draw = random.Random(0)
     shapes = [[round(2 ** draw.uniform(1, 8)) for _ in "mkn"] for _ in range(200)]
     assert len(set().union(*(kernels_of(*shape, "float16") for shape in shapes))) <= 3
+
+
+def test_products_of_all_sizes_share_their_kernels():
+    """Without the handicaps, each would take whichever kernel saves it a microsecond."""
+    draw = random.Random(0)
+    shapes = [[round(4096 ** draw.random()) for _ in "mkn"] for _ in range(300)]
+    assert len(set().union(*(kernels_of(*shape, "float16") for shape in shapes))) <= 63
+
+
+@pytest.mark.parametrize("side", [32, 64, 128])
+def test_small_aligned_products_do_not_compile_for_tensor_cores(side):
+    assert kernels_of(side, 2 * side, side, "float16") == kernels_of(3, 5, 7, "float16")
+
+
+def test_the_kernels_nearby_serve_other_numbers_of_rows():
+    first = dense_problem((16, 4096), (4096, 4096), "int32")
+    nearby = set(kernels_nearby(first, H100))
+    assert all(kernels_of(m, 4096, 4096, "int32") <= nearby for m in (32, 256, 4096))

@@ -66,7 +66,7 @@ def parse_options(given: Given, scalars: Scalars) -> Options:
     if has_no_others and (casting, overflow, precision) == ("same_kind", "wrap", "highest"):
         return DEFAULTS
     try:
-        return with_scaling(_parse(*given), scalars)
+        return _parse(*given) if scalars is None else with_scaling(_parse(*given), scalars)
     except TypeError:
         for name, value in zip(KEYWORDS, given, strict=True):
             if not isinstance(value, Hashable):

@@ -37,14 +37,26 @@ def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
 
 class NumPyLibrary(Library):
     def signature(self, array: Any) -> Signature:
-        dtype, misalignment = array.dtype, address_of(array) % VECTOR_BYTES
-        return (
-            self, None, array.flags.writeable, array.shape, array.strides, dtype, misalignment,
-            dtype.num,  # `long` and `longlong` are equal types with different scalars.
-        )  # fmt: skip
+        found = self.signature_if_plain(array)
+        assert found
+        return found
 
     def signature_if_plain(self, array: Any) -> Signature | None:
-        return self.signature(array) if array.flags.aligned and array.dtype.isnative else None
+        flags, dtype = array.flags, array.dtype
+        if not (flags.aligned and dtype.isnative):
+            return None
+        misalignment = address_of(array) % VECTOR_BYTES
+        # With its number, since `long` and `longlong` are equal types with different scalars.
+        return (
+            self,
+            None,
+            flags.writeable,
+            array.shape,
+            array.strides,
+            dtype,
+            misalignment,
+            dtype.num,
+        )
 
     def spec(self, signature: Signature) -> ArraySpec:
         shape, strides, dtype, misalignment = signature[3:7]
