@@ -31,7 +31,8 @@ def keeps_its_class(kind: Any) -> bool:
 
 def check_meaning(tensor: Any) -> None:
     """A subclass that only lends its class to results passes: an operator does that too."""
-    kind = type(tensor)
+    if (kind := type(tensor)) is torch.Tensor:
+        return
     if issubclass(kind, torch.masked.MaskedTensor):
         raise TypeError("matmill would ignore the mask of a masked tensor: pass to_tensor(0)")
     if keeps_its_class(kind):

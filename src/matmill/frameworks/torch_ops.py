@@ -26,6 +26,13 @@ def _multiply(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: Options)
     return run.multiply(a, b, out, scalars, None, with_scaling(options, scalars))
 
 
+def _if_plain(a: Any, b: Any, alpha: Any, options: Options) -> Any:
+    """By the short way, or NotImplemented. Asking PyTorch first would take as long again."""
+    if options.has_alpha or type(alpha) is not int or alpha != 1 or torch.compiler.is_compiling():
+        return NotImplemented
+    return run.multiply_plain(a, b, None, None, options)
+
+
 def _run(a: Any, b: Any, alpha: Any, options: str) -> Any:
     return _multiply(_detached(a), _detached(b), None, alpha, 0, decode(options))
 
@@ -88,7 +95,8 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         alpha = alpha.conjugate() if isinstance(alpha, complex) else alpha
 
     def times(x: Any, y: Any) -> Any:
-        return product(x, y, alpha, options)
+        result = _if_plain(x, y, alpha, options)
+        return product(x, y, alpha, options) if result is NotImplemented else result
 
     of_a = of_b = None
     if b is not None:
@@ -175,6 +183,8 @@ def _below_autograd(*inputs: Any) -> Any:
 
 
 def _with_autograd(a: Any, b: Any, alpha: Any, options: str) -> Any:
+    if (result := _if_plain(a, b, alpha, decode(options))) is not NotImplemented:
+        return result
     if not (needs_gradient(a) or needs_gradient(b)):
         return _below_autograd(a, b, alpha, options)
     if torch_private.is_in_torch_func():
