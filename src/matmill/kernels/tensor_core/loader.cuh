@@ -130,8 +130,8 @@ struct TileLoader {
     const int valid = (ALONG_K ? depth : lines) - inner * WIDTH;
     const bool is_needed = valid > 0 && has(0);
     const int rows = is_needed ? (ALONG_K ? lines : depth) - outer * RUNS : 0;
-    if constexpr (Run<T, WIDTH, ALIGNED>::NEEDS_SHIFT)
-      if (overhangs(first + int64(rows - 1) * larger(stride, 0) + (WIDTH - 1), end))
+    if constexpr (Run<T, WIDTH, ALIGNED>::NEEDS_SHIFT)  // Its extra word holds element WIDTH.
+      if (overhangs(first + int64(rows - 1) * larger(stride, 0) + WIDTH, end))
         return for_each_run([&](auto& run, const uint8* from, int skipped, int row) {
           run.fetch_bytes(from, skipped, valid, row, rows);
         });

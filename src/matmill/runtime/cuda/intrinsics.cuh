@@ -103,20 +103,25 @@ INLINE void cp_async(void* shared, const void* global, int valid = BYTES) {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(to), "l"(global),
                  "n"(BYTES)
                  : "memory");
-  } else if constexpr (BYTES == 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(global), "r"(valid)
-                 : "memory");
   } else if (valid < BYTES) {
-    // In words, since compute-sanitizer takes a short copy to read all of its BYTES.
+    // Whole words, and then bytes: compute-sanitizer takes a short copy to read all of its BYTES.
     UNROLL
     for (int i = 0; i < BYTES / 4; ++i) {
       const int left = valid - 4 * i;
-      uint32* word = static_cast<uint32*>(shared) + i;
-      if (left <= 0) *word = 0;
-      else cp_async<4>(word, static_cast<const uint32*>(global) + i, left < 4 ? left : 4);
+      const uint8* from = static_cast<const uint8*>(global) + 4 * i;
+      if (left >= 4) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to + 4 * i), "l"(from)
+                     : "memory");
+      } else {
+        uint32 word = 0;
+        NO_UNROLL
+        for (int byte = left - 1; byte >= 0; --byte) word = word << 8 | from[byte];
+        static_cast<uint32*>(shared)[i] = word;
+      }
     }
-  } else if constexpr (BYTES == 8) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(global) : "memory");
+  } else if constexpr (BYTES < 16) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES)
+                 : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   }
