@@ -25,8 +25,8 @@ def scenarios(on_gpu: bool) -> list[Workload]:
     if not on_gpu:
         return [*exact_rows, _row("csv-2000", files.load_csv, "float64", (2000, 2000), 1)]
     return [
-        _row("each-4x4-shared", each.shared, "float32", (10_000, 4, 4), 3, b_shape=(4, 4)),
-        _row("each-8-to-200", each.pairs, "float32", (1000, 200, 200), 3),
+        _row("each-4x4-shared", each.shared, "float32", (10_000, 4, 4), 2.5, b_shape=(4, 4)),
+        _row("each-8-to-200", each.pairs, "float32", (1000, 200, 200), 1.7),
         *exact_rows,
         _row("round-trip-4096", host.round_trip, "int32", square, 2),
         *(
