@@ -150,6 +150,8 @@ def test_the_short_way_takes_only_tensors_with_memory():
     for _ in ("unseen", "seen"):
         assert [signature(tensor) for tensor in unfit] == [None] * len(unfit)
         assert signature(ones()) == signature(ones(5, 4)[1:]) is not None
+        in_a_list = library_of(ones()).signatures_if_plain([ones(), *unfit, ones()])
+        assert in_a_list == [signature(ones()), *[None] * len(unfit), signature(ones())]
         with torch.no_grad():
             assert signature(torch.nn.Parameter(ones())) == signature(ones())
     with FlopCounterMode(display=False):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -30,6 +30,9 @@ class Library(ABC):
     def signature_if_plain(self, array: Any) -> Signature | None:
         """None where the array needs `plain` first, or a framework must see the product."""
         return self.signature(array)
+
+    def signatures_if_plain(self, arrays: Sequence[Any]) -> list[Signature | None]:
+        return list(map(self.signature_if_plain, arrays))
 
     @abstractmethod
     def spec(self, signature: Signature) -> ArraySpec: ...

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from matmill.arrays.torch_private import (
 from matmill.dtypes import BFLOAT16
 from matmill.problem import VECTOR_BYTES, ArraySpec, alignment_of, dense_strides
 
+_is_nested = operator.attrgetter("is_nested")  # A guard would end the process over such a tensor.
 _gpu_count = functools.cache(torch.cuda.device_count)
 
 
@@ -59,6 +61,23 @@ class TorchLibrary(Library):
         except RuntimeError:  # It has no strided memory: it is nested, or torch.func's wrapper.
             return None
         return self, layout.gpu, True, layout, misalignment
+
+    def signatures_if_plain(self, arrays: Sequence[Any]) -> list[Signature | None]:
+        """Most lists have one layout, whose guard then spares each tensor the other questions."""
+        first = self.signature_if_plain(arrays[0]) if arrays else None
+        if first is None or arrays[0].requires_grad or any(map(_is_nested, arrays)):
+            return super().signatures_if_plain(arrays)
+        layout, misalignment = first[3:]
+        is_alike = next((x for x, _ in seen_with(arrays[0].shape) if x(arrays[0])), None)
+        return [
+            first
+            if is_alike
+            and is_alike(x)
+            and x.data_ptr() % VECTOR_BYTES == misalignment
+            and x.untyped_storage().nbytes() >= x.storage_offset() * layout.itemsize + layout.span
+            else self.signature_if_plain(x)
+            for x in arrays
+        ]
 
     def spec(self, signature: Signature) -> ArraySpec:
         layout, misalignment = signature[3:]

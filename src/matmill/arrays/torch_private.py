@@ -32,8 +32,9 @@ def _find_for_cuda(name: str) -> Any:
     return _find(name) if torch.backends.cuda.is_built() else _no_cuda
 
 
-# What torch.compile's own code uses: each saves a call a microsecond or more.
+# What torch.compile's own code uses: each saves a call about a microsecond or more.
 current_stream = _find_for_cuda("_C._cuda_getCurrentRawStream")
+is_tracing = _find("_C._is_tracing")
 empty_on_current_gpu = _find_for_cuda("_C._dynamo.guards._empty_strided_cuda")
 TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 
@@ -65,7 +66,7 @@ def is_recorded() -> bool:
 
 def is_watched() -> Any:
     """`is_in_forward_mode() or is_recorded()` in one frame, since every call asks."""
-    return forward_ad._current_level >= 0 or _dispatch_mode_count() or torch.jit.is_tracing()
+    return forward_ad._current_level >= 0 or _dispatch_mode_count() or is_tracing()
 
 
 def is_in_jvp() -> bool:

@@ -118,7 +118,7 @@ class GemmOperand(NamedTuple):
     across: bool  # For A and B: memory runs across K, not along it.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Gemm:
     """One call of cuBLAS."""
 

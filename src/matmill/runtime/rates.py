@@ -23,6 +23,7 @@ class Rates:
     shared_kernel_handicap: float = 1e-6
     special_kernel_handicap: float = 2e-6
     fused_caution: float = 1.04  # A near tie goes to cuBLAS.
+    cublas_vector_caution: float = 1.07  # On an H200 it is 3 to 11% behind `skinny` on vectors.
 
     # Fitted: the host's seconds for a call.
     host_call: float = 7.3e-06

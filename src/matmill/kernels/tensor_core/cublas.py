@@ -176,7 +176,8 @@ class _Cost:
         long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
         moving = self._traffic.seconds(sizes)
         if m == 1 or n == 1:  # It has kernels of their own for vectors.
-            padded, moving = padded / 5, moving * (self._vector_traffic if count > 1 else 1)
+            padded /= 5
+            moving *= gpu.rates.cublas_vector_caution * (self._vector_traffic if count > 1 else 1)
         elif count > 1:  # In a batch it does not split K.
             long_sum += k * self._chain
         each_matrix = gpu.rates.cublas_matrix_clocks * count / (gpu.multiprocessors * gpu.clock)

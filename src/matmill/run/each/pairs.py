@@ -97,7 +97,7 @@ class Pairs:
         libraries = set(map(LIBRARIES.get, {*map(type, chain(self.a, self.b, self.out))}))
         if len(libraries) > 1 or not (library := libraries.pop()):
             return None
-        a, b, out = (list(map(library.signature_if_plain, x)) for x in (self.a, self.b, self.out))
+        a, b, out = map(library.signatures_if_plain, (self.a, self.b, self.out))
         if not (all(a) and all(b) and all(out)):
             return None
         # Other libraries' host arrays are stacked and copied as NumPy's.
@@ -116,6 +116,8 @@ class Pairs:
 def _kinds(a: list[Any], b: list[Any], out: list[Any], options: Options) -> list[Kind]:
     kinds: list[Kind] = []
     try:
+        if all(x.count(x[0]) == len(x) for x in (a, b, out) if x):  # One look-up serves them all.
+            return [_kind(a[0], b[0], out[0] if out else None, options)] * len(a)
         kinds.extend(map(_kind, a, cycle(b), out or repeat(None), repeat(options)))
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError

@@ -58,21 +58,15 @@ class CublasHandle:
         self._library.cublasGetStatusName.restype = c_char_p
         self._current, self._handle = current, c_void_p()
         self._lock = threading.Lock()  # The stream and the workspace are the handle's state.
+        self._prepared = functools.lru_cache(4096)(self._arguments)  # Addresses recur.
         self._bound: tuple[int, int] | None = None
         with current():
             self._check(self._library.cublasCreate_v2(ctypes.byref(self._handle)))
         self._check(self._library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS))
 
     def load(self, gemm: Gemm) -> Runner:
-        # An allocator hands out the same address again and again, so the last call is kept.
-        last: tuple[Any, ...] = (b"",)
-
         def run(call: bytes, stream: int) -> None:
-            nonlocal last
-            known = last
-            if known[0] != call:
-                known = last = call, *self._arguments(gemm, call)
-            _, workspace, function, arguments = known
+            workspace, function, arguments = self._prepared(gemm, call)
             with self._lock, self._current():
                 if self._bound != (stream, workspace):
                     self._bind(stream, workspace, gemm.workspace[1])

@@ -11,6 +11,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver
@@ -47,6 +48,12 @@ def _driver_function(name: bytes) -> Any:
     return function
 
 
+@dataclass(eq=False, slots=True)
+class _Loaded:
+    launches: Sequence[Launch]
+    functions: Sequence[Any]
+
+
 class Launcher:
     """One GPU's."""
 
@@ -55,6 +62,7 @@ class Launcher:
         self._launch = _driver_function(b"cuLaunchKernelEx")
         self._encode = _driver_function(b"cuTensorMapEncodeTiled")
         self._encoded = functools.lru_cache(4096)(self._encode_tensor_map)
+        self._prepared = functools.lru_cache(4096)(self._arguments)  # Addresses recur.
         # Programmatic dependent launch. It is safe because every kernel waits before it reads.
         self._attribute = driver.CUlaunchAttribute()
         names = driver.CUlaunchAttributeID
@@ -66,27 +74,19 @@ class Launcher:
         )
 
     def runner(self, launches: Sequence[Launch], functions: Sequence[Any]) -> Runner:
-        launch_kernel = self._launch
-        # An allocator hands out the same address again and again, so the last call is kept.
-        last: tuple[bytes, int, list[Any]] = b"", 0, []
+        launch_kernel, prepared, loaded = self._launch, self._prepared, _Loaded(launches, functions)
 
         def run(call: bytes, stream: int) -> None:
-            nonlocal last
-            known = last
-            if known[0] != call or known[1] != stream:
-                known = last = call, stream, self._arguments(launches, functions, call, stream)
-            for arguments in known[2]:
+            for arguments in prepared(loaded, call, stream):
                 if launch_kernel(*arguments):
                     with self._current():  # It may be a new thread, or one on another GPU.
                         check((launch_kernel(*arguments),), "launching a kernel")
 
         return run
 
-    def _arguments(
-        self, launches: Sequence[Launch], functions: Sequence[Any], call: bytes, stream: int
-    ) -> list[Any]:
+    def _arguments(self, loaded: _Loaded, call: bytes, stream: int) -> list[Any]:
         arguments = []
-        for x, function in zip(launches, functions, strict=True):
+        for x, function in zip(loaded.launches, loaded.functions, strict=True):
             values = [call, *x.structs]
             if x.tensor_maps:
                 addresses = CALL.unpack(call)
