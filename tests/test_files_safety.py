@@ -118,18 +118,40 @@ COMMAND = "sys.argv[1:] = 'power a.npz 2 -o a.npz'.split(); matmill.cli.main()"
     ],
     ids=["command", "nohup", "library"],
 )
-def test_a_hangup_leaves_no_draft_or_lock(folder, work, status, value):
+@pytest.mark.parametrize("flags", ["os.O_TMPFILE", "os.O_DIRECTORY"], ids=["unnamed", "named"])
+@pytest.mark.skipif(sys.platform != "linux", reason="needs O_TMPFILE")
+def test_a_hangup_leaves_no_draft_or_lock(folder, work, status, value, flags):
     matmill.save("a.npz", [[3.0]])
     script = f"""
         import os, signal, sys, matmill.cli
         os.chdir({str(folder)!r})
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         os.fsync = lambda file: signal.raise_signal(signal.SIGHUP)
+        os.O_TMPFILE = {flags}  # The second fails, as on a network file system.
         {work}
     """
     process = python_process(script)
     assert (process.communicate(), process.returncode) == (("", ""), status)
     assert (os.listdir(), matmill.load("a.npz").item()) == (["a.npz"], value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs O_TMPFILE")
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGKILL"])
+def test_a_signal_that_no_handler_sees_leaves_no_draft(folder, name):
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_RDWR))
+    except OSError:
+        pytest.skip("this file system has no unnamed files")
+    matmill.save("a.npy", [[3.0]])
+    process = python_process(f"""
+        import os, signal, threading, matmill
+        os.chdir({str(folder)!r})
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.fsync = lambda file: signal.raise_signal(signal.{name})
+        threading.Thread(target=matmill.save, args=("a.npy", [[9.0]])).start()
+    """)
+    assert (process.communicate(), process.returncode) == (("", ""), -getattr(signal, name))
+    assert (os.listdir(), matmill.load("a.npy").item()) == (["a.npy"], 3)
 
 
 def test_saving_leaves_the_signals_as_they_were():

@@ -71,7 +71,10 @@ def write(file: IO[bytes], array: NDArray[Any]) -> None:
 
 def map_draft(file: IO[bytes], shape: tuple[int, ...], dtype: DType) -> np.memmap[Any, Any]:
     """Makes an empty file hold an array, which is written by filling it."""
-    array: np.memmap[Any, Any] = npy_format.open_memmap(file.name, "w+", _stored(dtype), shape)
+    dtype = _stored(dtype)
+    header = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy_format.write_array_header_1_0(file, header)
+    array = np.memmap(file, dtype, "r+", file.tell(), shape)
     if hasattr(os, "posix_fallocate"):  # Or a full disk would show later, as a bus error.
         os.posix_fallocate(file.fileno(), 0, array.offset + array.nbytes)
     return array

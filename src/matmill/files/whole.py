@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import shutil
 import signal
 import stat
-import tempfile
+import sys
 import threading
 import zlib
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 _ENDINGS = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGTERM")]
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 def check_writable(path: Path) -> None:
@@ -28,21 +30,31 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    # Windows cannot delete a draft that a traceback keeps mapped. That must not hide the error.
-    with (
-        _behind_links(path) as target,
-        tempfile.TemporaryDirectory(
-            dir=target.parent, prefix=".matmill-", ignore_cleanup_errors=True
-        ) as folder,
-    ):
-        draft = Path(folder, "draft")
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            _copy_access(target, draft)
-        draft.replace(target)
+    with _behind_links(path) as target:
+        draft = target.with_name(f".matmill-{os.urandom(8).hex()}")
+        try:
+            file, handle = _open_draft(draft, 0o600 if target.exists() else 0o666)
+            with file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                if target.exists():
+                    _copy_access(target, handle)
+                if handle != draft:  # Python follows the handle only if it is given a descriptor.
+                    os.link(handle, draft, src_dir_fd=file.fileno())
+            draft.replace(target)
+        finally:
+            with suppress(OSError):  # Windows cannot delete a draft that a traceback keeps mapped.
+                draft.unlink()
+
+
+def _open_draft(draft: Path, mode: int) -> tuple[BinaryIO, Path]:
+    """The file, and a path to it. Linux leaves it unnamed, so that it ends with the process."""
+    if sys.platform == "linux" and _DESCRIPTORS.is_dir():
+        with suppress(OSError):  # Network file systems have no such files.
+            descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_RDWR, mode)
+            return open(descriptor, "r+b"), _DESCRIPTORS / str(descriptor)
+    return open(draft, "x+b", opener=functools.partial(os.open, mode=mode)), draft
 
 
 @contextmanager
