@@ -35,6 +35,7 @@ _GAP = r"""[^\w\s.+\-("]+|[^\W\d]|\t+"""
 _DIVIDED = re.compile(rf" *({_PLAIN}) *({_GAP}) *(?:{_PLAIN} *\2 *)*+{_PLAIN} *", re.ASCII)
 _HAS_NUMBER = re.compile(r"\d|inf|nan", re.IGNORECASE)
 _BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
+_LINE_END = re.compile(r"\r(?:\r?\n)?")
 _MOST_LINES_A_CELL = 100
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 16  # The layout needs little; the rest suits a cache.
 
@@ -54,7 +55,7 @@ def blocks_of(source: Source) -> Iterator[tuple[int, str]]:
             if "\0" in block:
                 raise ValueError("this is neither text nor an array in a format that matmill reads")
             if "\r" in block:
-                block = block.replace("\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+                block = _LINE_END.sub("\n", block)
             if len(block) > longest and max(map(len, block.split("\n"))) > longest:
                 raise ValueError(f"it has a line of over {format_bytes(longest)}")
             limits.check_fits(len(block) * limits.BYTES_A_CHARACTER, "splitting its lines")

@@ -43,6 +43,8 @@ def read(
     expects_commas = delimiter == ";" or (is_comma and delimiter != ",")
     is_vouched = decimal == DecimalMark.POINT or len(layout.columns) == 1
     is_vouched |= layout.is_headed and not _GROUPED.fullmatch(first_line)
+    # No cell of such a row is part of a number, so it shows how many numbers a row has.
+    is_vouched |= all("." in first_cells[column] for column in layout.columns)
     check = _unsplit(delimiter) if delimiter in _SPLIT_NUMBER and not is_vouched else None
     table = Table(batches, layout.columns, expects_commas, top, check)
     array = cells.to_array(table, dtype, decimal)
