@@ -102,6 +102,14 @@ def test_a_storage_that_is_freed_before_the_backward_pass(ones):
             loss.backward()
 
 
+def test_a_lazy_conjugate_whose_storage_was_freed(place, ones):
+    a, b = ones().cfloat().conj().requires_grad_(), ones().cfloat()
+    resized(a.detach(), 0)
+    for product in (matmill.matmul, torch.vmap(matmill.matmul, (0, None))):
+        with pytest.raises((ValueError, RuntimeError), match="storage"):  # PyTorch may see first.
+            product(a, b, device=place[1])
+
+
 def test_operands_can_still_be_freed(ones, products):
     tensor = ones()
     products[0](tensor)
