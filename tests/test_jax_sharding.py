@@ -57,6 +57,13 @@ def test_known_answers_and_refusals():
         with pytest.raises(ValueError, match="has no one sharding.*reshard"):
             matmill.matmul(put(x, explicit, None, "i"), put(w, explicit, "i"))
 
+        square = jax.make_mesh((2, 2), ("i", "j"), axis_types=(AxisType.Explicit,) * 2)
+        with jax.set_mesh(square):
+            rows, stack = put(x, square, "i"), put(np.ones((2, 4, 4)), square, "j")
+            result = jax.jit(jax.vmap(matmill.matmul, (None, 0)))(rows, stack)
+            assert np.array(result)[1, :, 0].tolist() == [6, 22, 38, 54]
+            assert result.sharding.spec == P("j", "i", None)
+
         for mesh in (automatic, explicit):
             rows = put(x.astype("int8"), mesh, "i")
             result = matmill.matmul(rows, np.eye(4, dtype="int8"), overflow="raise")

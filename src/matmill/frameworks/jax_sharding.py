@@ -26,14 +26,17 @@ def sharded_product(product: Product, a: Any, b: Any) -> Any:
     result = _result_sharding(a, b)
     mesh, axes = result.mesh, [*result.spec]
     specs = [PartitionSpec(*x) for x in _operand_labels(a.shape, b.shape, axes, None)]
-    on_blocks = jax.shard_map(
+    a, b = jax.sharding.reshard([a, b], [NamedSharding(mesh, x) for x in specs])
+    # Not all of the mesh's explicit axes: a `vmap` round this may have taken some.
+    if not (splitting := set(jax.tree.leaves(axes))):
+        return sharded_product(product, a, b)
+    return jax.shard_map(
         lambda x, y: sharded_product(product, x, y),
         mesh=mesh,
         in_specs=tuple(specs),
         out_specs=result.spec,
-        axis_names=set(mesh.explicit_axes),
-    )
-    return on_blocks(*jax.sharding.reshard([a, b], [NamedSharding(mesh, x) for x in specs]))
+        axis_names=splitting,
+    )(a, b)
 
 
 def _varying_like(array: Any, other: Any) -> Any:
