@@ -37,7 +37,7 @@ _HAS_NUMBER = re.compile(r"\d|inf|nan", re.IGNORECASE)
 _BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
 _LINE_END = re.compile(r"\r(?:\r?\n)?")
 _MOST_LINES_A_CELL = 100
-_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 16  # The layout needs little; the rest suits a cache.
+_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 18  # The layout needs little; the rest suits a cache.
 
 
 def blocks_of(source: Source) -> Iterator[tuple[int, str]]:
