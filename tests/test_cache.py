@@ -9,7 +9,6 @@ from support import EMULATOR, STAGED, on, output_of, python_process
 
 from matmill import DeviceError
 from matmill.runtime import cache
-from matmill.runtime.cpu import Cpu
 from matmill.runtime.emulator import Emulator, find_compiler, open_emulator
 from matmill.runtime.program import CALL, Kernel, Launch
 
@@ -136,19 +135,39 @@ def test_nvrtc_entries_depend_on_architecture_header_and_version(
     assert len(list(folder.iterdir())) == 4
 
 
-def test_idle_cores_compile_likely_kernels_only_while_a_call_waits(
-    nvrtc, kernel, folder, monkeypatch
-):
-    monkeypatch.setattr(nvrtc, "this_cpu", lambda: Cpu(8))
+def test_spare_cores_compile_likely_kernels_and_no_call_waits_for_them(nvrtc, kernel, folder):
     source = kernel.source
     source.write_text('#include "constants"\nstatic_assert(N != 1);\n' + source.read_text())
-    needed, broken, *likely = (Kernel(source, (("N", n),)) for n in range(9))
-    assert nvrtc.cubins([needed], "sm_80", [broken, *likely]) == [nvrtc.cubin(needed, "sm_80")]
-    assert len(list(folder.iterdir())) == 3
-    nvrtc.cubins(likely[:2], "sm_80", likely)
-    assert len(list(folder.iterdir())) == 3
-    with pytest.raises(DeviceError, match="could not compile"):
-        nvrtc.cubins([broken], "sm_80", ())
+    process = python_process(f"""
+        import pathlib, threading
+        from matmill.runtime.cpu import Cpu
+        from matmill.runtime.cuda import compiler
+        from matmill.runtime.program import Kernel
+
+        source, compile_kernel = pathlib.Path({str(source)!r}), compiler.compile_kernel
+        needed, *likely = (Kernel(source, (("N", n),)) for n in range(9))
+        may_end, looked, compiled = threading.Event(), threading.Event(), []
+
+        def slowly(kernel, architecture):
+            kernel == needed or may_end.wait()
+            compiled.append(kernel)
+            return compile_kernel(kernel, architecture)
+
+        def nearby():
+            try:
+                yield from likely
+            finally:
+                looked.set()
+
+        compiler.this_cpu, compiler.compile_kernel = lambda: Cpu(8), slowly
+        compiler.cubins([needed], "sm_80", nearby())
+        looked.wait()
+        may_end.set()
+        compiler.cubins(likely[1:3], "sm_80", ())
+        print(compiled.count(likely[1]))
+    """)
+    assert output_of(process).split() == ["1"]
+    assert len(list(folder.iterdir())) == 3  # Of three spare cores, one had the broken kernel.
 
 
 def test_a_failed_compile_names_the_line_and_is_not_cached(nvrtc, kernel, folder):

@@ -147,7 +147,7 @@ class KernelDevice(Protocol):
     ) -> Runner:
         """Compile whatever is not yet compiled, so that running cannot fail for that reason.
 
-        While it waits for a compile, idle cores may compile the first of the `likely` kernels.
+        If it must wait for a compile, spare cores start on the first of the `likely` kernels.
         """
 
     def start_cublas(self) -> bool:

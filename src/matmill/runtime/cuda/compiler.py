@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,24 +59,43 @@ def check_fits(driver: str, capability: tuple[int, int]) -> None:
 
 
 def cubins(kernels: Sequence[Kernel], architecture: str, likely: Iterable[Kernel]) -> list[bytes]:
-    """Side by side. If any must be compiled, so are `likely` ones, on up to half of the cores."""
-    together, most = dict.fromkeys(kernels), this_cpu().threads // 2
-    if len(together) < most and not all(is_cached(recipe(x, architecture)) for x in kernels):
-        for kernel in likely:
-            if kernel not in together and not is_cached(recipe(kernel, architecture)):
-                together[kernel] = None
-                if len(together) == most:
-                    break
+    """Side by side. If any must be compiled, spare cores start on `likely` ones meanwhile.
 
-    def binary(kernel: Kernel) -> bytes:
-        try:
-            return cubin(kernel, architecture)
-        except DeviceError:
-            if kernel in kernels:
-                raise
-            return b""  # The call that needs it will report it.
+    Python waits for those when it exits, so none is queued: each has a core, or is left out.
+    """
+    if not all(is_cached(recipe(x, architecture)) for x in kernels):
+        wanted = (x for x in likely if x not in kernels)
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more threads.
+            threading.Thread(target=_compile_ahead, args=(wanted, architecture)).start()
+    return in_parallel(lambda kernel: cubin(kernel, architecture), kernels)
 
-    return in_parallel(binary, list(together))[: len(kernels)]
+
+def _compile_ahead(kernels: Iterable[Kernel], architecture: str) -> None:
+    def compile_one(kernel: Kernel) -> None:
+        with contextlib.suppress(DeviceError):  # The call that needs it will report it.
+            cubin(kernel, architecture)
+        _spare_cores().release()
+
+    started = set()
+    for kernel in kernels:
+        if kernel in started or _turn(kernel).locked() or is_cached(recipe(kernel, architecture)):
+            continue
+        if not _spare_cores().acquire(blocking=False):
+            return
+        started.add(kernel)
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=compile_one, args=(kernel,)).start()
+
+
+@functools.cache
+def _spare_cores() -> threading.Semaphore:
+    return threading.Semaphore(max(0, this_cpu().threads // 2 - 1))
+
+
+@functools.lru_cache(256)
+def _turn(kernel: Kernel) -> threading.Lock:
+    """Whoever wants a kernel that is being compiled waits, and then finds it in the cache."""
+    return threading.Lock()
 
 
 def cubin(kernel: Kernel, architecture: str) -> bytes:
@@ -82,7 +103,8 @@ def cubin(kernel: Kernel, architecture: str) -> bytes:
         binary = compile_kernel(kernel, architecture)[0]
         return _linker().link(binary, architecture) if kernel.is_parent else binary
 
-    return cached(recipe(kernel, architecture), build)
+    with _turn(kernel):
+        return cached(recipe(kernel, architecture), build)
 
 
 def recipe(kernel: Kernel, architecture: str) -> tuple[str, ...]:
