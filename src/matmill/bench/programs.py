@@ -59,6 +59,7 @@ def _in_new_process(program: WholeProgram, machine: Machine, cache: str, is_ours
 
 def _run(program: WholeProgram, gpu: int | None, cache: str, is_ours: bool) -> _Pass:
     os.environ["MATMILL_CACHE_DIR"] = os.environ["CUPY_CACHE_DIR"] = cache
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps what it compiles in the driver's cache.
     library = LIBRARIES[program.peer](gpu)
     assert isinstance(library, Holder)
     library.seed(0)
