@@ -9,11 +9,11 @@ from support import H100, dense_problem
 
 from matmill.planner import choose_for_gpu, kernels_nearby
 from matmill.tuning import fit
-from matmill.tuning.cases import Timings
+from matmill.tuning.cases import Case, Timings
 
 TIMINGS = Timings.load(Path(__file__).with_name("timings-h100.jsonl"))
 RATES = TIMINGS.gpu.rates
-PEAKS = [name for name in vars(RATES) if name.endswith("_lanes")]
+UNFITTED = [name for name in vars(RATES) if name.endswith(("_lanes", "_caution"))]
 
 
 @pytest.mark.parametrize("strategy", fit.strategies_of(TIMINGS))
@@ -21,7 +21,7 @@ def test_estimates_are_near_the_timings(strategy):
     assert np.median(abs(fit.errors(TIMINGS, RATES, strategy))) < np.log(1.2)
 
 
-@pytest.mark.parametrize("rate", [*PEAKS, *fit.FITTED])
+@pytest.mark.parametrize("rate", [*UNFITTED, *fit.FITTED])
 def test_no_rate_would_fit_better_at_a_quarter_or_at_four_times(rate):
     """One that is ten times wrong would. So would one that nothing depends on, equally well."""
     users = fit.users_of(rate, TIMINGS)
@@ -69,3 +69,15 @@ def test_the_kernels_nearby_serve_other_numbers_of_rows():
     first = dense_problem((16, 4096), (4096, 4096), "int32")
     nearby = set(kernels_nearby(first, H100))
     assert all(kernels_of(m, 4096, 4096, "int32") <= nearby for m in (32, 256, 4096))
+
+
+def test_cublas_gets_changing_rows_only_where_it_is_clearly_ahead():
+    """It searches for a kernel at each new number of rows, which a near tie does not repay."""
+
+    def is_chosen(m, k, n):
+        problem = Case("bfloat16", 1, m, k, n, "CF").problem()
+        return choose_for_gpu(problem, H100, None).strategy.name == "cublas"
+
+    weights = (4096, 4096), (4096, 6144), (4096, 14336), (14336, 4096)
+    assert np.mean([is_chosen(m, *x) for m in range(1, 257) for x in weights]) < 1 / 3
+    assert is_chosen(192, 14336, 4096)  # In 52 µs, to our 63.

@@ -22,6 +22,7 @@ class Rates:
     # What the planner prefers. A kernel that serves few shapes must repay its compile.
     shared_kernel_handicap: float = 1e-6
     special_kernel_handicap: float = 2e-6
+    cublas_handicap: float = 3e-6  # It searches for a kernel at each new shape.
     fused_caution: float = 1.04  # A near tie goes to cuBLAS.
     cublas_vector_caution: float = 1.07  # On an H200 it is 3 to 11% behind `skinny` on vectors.
 

@@ -50,6 +50,7 @@ class Cublas(TunedStrategy):
 
 class _Family(Family):
     def __init__(self, spec: Spec) -> None:
+        self.handicap = spec.gpu.rates.cublas_handicap
         self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
 
     def variants(self, sizes: Sizes) -> list[Variant]:
