@@ -25,6 +25,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   // Other streams have filled the device's queue of launches. Slow is better than unwritten.
   const Product product(call, p, matrix);
-  for (int64 row = 0; row < p.m; ++row)
-    for (int64 col = 0; col < p.n; ++col) product.store(row, col, product.dot(row, col, p.k));
+  for (int64 row = 0; row < p.m; ++row) {
+    for (int64 col = 0; col < p.n; ++col) {
+      Accumulator sum = {};
+      for (int64 k = 0; k < p.k; ++k)
+        Arithmetic::multiply_add(sum, product.a(row, k), product.b(k, col));
+      product.store(row, col, sum);
+    }
+  }
 }

@@ -13,7 +13,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       int64 index = y * elements.x + x;
       const int64 col = take(index, p.n), row = take(index, p.m), matrix = index;
       const Product product(call, p, matrix);
-      product.store(row, col, product.dot(row, col, p.k));
+      Accumulator sum = {};
+      for (int64 k = 0; k < p.k; ++k)
+        Arithmetic::multiply_add(sum, product.a(row, k), product.b(k, col));  // sum += a * b
+      product.store(row, col, sum);
     }
   }
 }

@@ -20,11 +20,4 @@ struct Product {
   INLINE Accumulator a(int64 row, int64 k) const { return to_factor(*rows.from(row, k).first); }
   INLINE Accumulator b(int64 k, int64 col) const { return to_factor(*cols.from(col, k).first); }
   INLINE void store(int64 row, int64 col, Accumulator sum) const { out.store<1>(row, col, &sum); }
-
-  // A row of A times a column of B.
-  INLINE Accumulator dot(int64 row, int64 col, int64 depth) const {
-    Accumulator sum = {};
-    for (int64 k = 0; k < depth; ++k) Arithmetic::multiply_add(sum, a(row, k), b(k, col));
-    return sum;
-  }
 };

@@ -10,6 +10,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int64 index = thread_in_grid(); index < p.count * p.m; index += threads_in_grid()) {
     const int64 row = index % p.m, matrix = index / p.m;
     const Product product(call, p, matrix);
-    for (int64 col = 0; col < p.n; ++col) product.store(row, col, product.dot(row, col, p.k));
+    for (int64 col = 0; col < p.n; ++col) {
+      Accumulator sum = {};  // Each result starts from zero.
+      for (int64 k = 0; k < p.k; ++k)
+        Arithmetic::multiply_add(sum, product.a(row, k), product.b(k, col));  // sum += a * b
+      product.store(row, col, sum);
+    }
   }
 }
