@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| awk -F. 'NR == 1 && /^[0-9]/ { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
 comma := ,
-EXTRAS := test$(addprefix $(comma),$(CUDA))
+EXTRAS := test,$(if $(filter cuda12,$(CUDA)),check-tools,check)$(addprefix $(comma),$(CUDA))
 
 .PHONY: demo test stress lint install
 

@@ -5,14 +5,14 @@ import os
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "checking")
 
 import support  # noqa: E402
 
 from matmill import DeviceError, planner  # noqa: E402
 from matmill.kernels.tuned import family_of  # noqa: E402
 from matmill.run.jobs import job_for  # noqa: E402
-from matmill.runtime.emulator import find_compiler  # noqa: E402
+from matmill.runtime.emulator import require_nvrtc  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -67,7 +67,7 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
     if item.get_closest_marker("emulator") and not os.environ.get("CI"):
         try:
-            find_compiler()
+            require_nvrtc()
         except DeviceError as error:
             pytest.skip(str(error))
 

@@ -176,24 +176,18 @@ def test_device_arrays_stay_where_they_are(target):
 
 @pytest.mark.emulator
 @pytest.mark.usefixtures("fresh_plans")
-@pytest.mark.parametrize(
-    ("compiler", "message"),
-    [
-        ("no-such-compiler", r"needs a C\+\+ compiler: install"),
-        (f"{sys.executable} -c \"import sys; exit('--version' not in sys.argv)\"", "not compile"),
-    ],
-    ids=["missing", "failing"],
-)
-def test_a_compiler_that_does_not_work(compiler, message, monkeypatch):
+@pytest.mark.parametrize(("system", "remedy"), [("linux", "pip install"), ("darwin", "container")])
+def test_the_emulator_without_nvrtc(system, remedy, monkeypatch):
+    def missing():
+        raise matmill.DeviceError("NVRTC did not load")
+
     out = np.full((4, 4), 7, np.int32)
     open_emulator.cache_clear()
-    try:
-        with monkeypatch.context() as patch:
-            patch.setenv("CXX", compiler)
-            with pytest.raises(matmill.DeviceError, match=message):
-                matmill.matmul(SQUARE, SQUARE, out, device="emulator")
-    finally:
-        open_emulator.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr("matmill.runtime.cuda.compiler.version", missing)
+        patch.setattr(sys, "platform", system)
+        with pytest.raises(matmill.DeviceError, match=f"needs NVRTC.*{remedy}"):
+            matmill.matmul(SQUARE, SQUARE, out, device="emulator")
     assert (out == 7).all()
     EMULATOR.check(SQUARE, SQUARE, fresh=True)
 

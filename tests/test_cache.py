@@ -1,7 +1,6 @@
 """The kernel cache is disposable: whatever is wrong with it, the product is right."""
 
 import os
-import shlex
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from support import EMULATOR, STAGED, on, output_of, python_process
 
 from matmill import DeviceError
 from matmill.runtime import cache
-from matmill.runtime.emulator import Emulator, find_compiler, open_emulator
+from matmill.runtime.emulator import open_emulator
 from matmill.runtime.program import CALL, Kernel, Launch
 
 
@@ -81,16 +80,16 @@ def test_eight_processes_fill_an_empty_cache_at_once(target, folder):
     """
     processes = [python_process(script, OPENBLAS_NUM_THREADS="1") for _ in range(8)]
     assert [output_of(process) for process in processes] == ["11"] * 8
-    (entry,) = folder.iterdir()
-    written = entry.stat().st_ino
+    written = {entry: entry.stat().st_ino for entry in folder.iterdir()}
+    assert len(written) == 1 + (target == EMULATOR)  # Its runtime is an entry too.
     assert output_of(python_process(script)) == "11"
-    assert entry.stat().st_ino == written
+    assert {entry: entry.stat().st_ino for entry in folder.iterdir()} == written
 
 
 @pytest.fixture
 def kernel(tmp_path):
     """Stores the number in value.cuh."""
-    (tmp_path / "value.cuh").write_text("#ifndef VALUE\n#define VALUE 1\n#endif\n")
+    (tmp_path / "value.cuh").write_text("#define VALUE 1\n")
     (tmp_path / "store.cu").write_text(
         '#include "value.cuh"\n'
         "struct Call { int *a, *b, *out; };\n"
@@ -101,16 +100,15 @@ def kernel(tmp_path):
 
 def stored_by(kernel):
     out = np.zeros(1, np.int32)
-    Emulator().load([Launch(kernel, 1, 1, ())])(CALL.pack(0, 0, out.ctypes.data, 0, b""), 0)
+    type(open_emulator())().load([Launch(kernel, 1, 1, ())])(
+        CALL.pack(0, 0, out.ctypes.data, 0, b""), 0
+    )
     return out[0]
 
 
 @pytest.mark.emulator
-def test_a_changed_compiler_or_header_is_compiled_anew(kernel, monkeypatch):
+def test_a_changed_header_is_compiled_anew(kernel):
     assert stored_by(kernel) == 1
-    with monkeypatch.context() as patch:
-        patch.setenv("CXX", shlex.join([*find_compiler(), "-DVALUE=2"]))
-        assert stored_by(kernel) == 2
     kernel.source.with_name("value.cuh").write_text("#define VALUE 3\n")
     assert stored_by(kernel) == 3
 

@@ -136,12 +136,14 @@ def test_a_malformed_setting_is_named(name, setting, value):
 @pytest.mark.emulator
 @pytest.mark.parametrize("name", WITH_A_GRID)
 def test_the_missed_elements_are_those_that_a_kernel_with_no_loop_misses(name, monkeypatch):
-    def with_no_loops(*arguments, original=emulator.translation_unit):
+    from matmill.runtime.cuda import compiler
+
+    def with_no_loops(*arguments, original=compiler.translation_unit):
         strides = r"\+= (threads_[xy]\(\)|\w+_in_grid\(\)|gridDim\.[xy])"
         return re.sub(strides, "+= 1ll << 60", original(*arguments))
 
-    monkeypatch.setattr(emulator, "translation_unit", with_no_loops)
-    device = emulator.Emulator()
+    monkeypatch.setattr(compiler, "translation_unit", with_no_loops)
+    device = type(emulator.open_emulator())()
 
     @settings(max_examples=40)
     @given(launches_of(name), shapes_for(name))

@@ -28,7 +28,8 @@ import matmill
 from matmill import planner
 from matmill.classic import dynamic
 from matmill.problem import Problem
-from matmill.runtime.emulator import Emulator
+from matmill.runtime.emulator import CARD
+from matmill.runtime.emulator.device import Emulator
 from matmill.runtime.program import BUFFERS, CALL
 from matmill.strategies import Composite, General, HostLoop, PerElement, Streams
 
@@ -78,7 +79,7 @@ def queued(monkeypatch, fresh_plans):
     monkeypatch.setattr(Emulator, "load", recording)
     monkeypatch.setattr(Emulator, "fork", fork)
     monkeypatch.setattr(Emulator, "start_cublas", lambda device: True)
-    monkeypatch.setattr(Emulator, "gpu", dataclasses.replace(Emulator.gpu, has_cublas=True))
+    monkeypatch.setattr(Emulator, "gpu", dataclasses.replace(CARD, has_cublas=True))
     return record
 
 

@@ -14,7 +14,7 @@ from matmill.bench import timing
 from matmill.bench.compare import arenas, winners
 from matmill.bench.compare.cases import Case
 from matmill.runtime import cuda
-from matmill.runtime.emulator import Emulator
+from matmill.runtime.emulator.device import Emulator
 
 EMULATED = "--device emulator --dtype int32"
 TWO_ON_CPU = "--strategy numpy --strategy blas --dtype int32"

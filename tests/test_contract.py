@@ -34,7 +34,7 @@ from matmill.cpu.compiled import CompiledStrategy
 from matmill.dtypes import DEVICE_DTYPES
 from matmill.runtime.cpu import Cpu
 from matmill.runtime.cuda import open_gpu
-from matmill.runtime.emulator import Emulator
+from matmill.runtime.emulator import CARD
 from matmill.strategy import CpuStrategy
 
 DEPTH = int(os.environ.get("MATMILL_TEST_DEPTH", "1"))
@@ -212,6 +212,6 @@ def test_each_strategy_runs_on_the_devices_that_suit_it(target):
                 return
     # Only a want of hardware excuses it.
     assert target.device != "cpu"
-    gpu = open_gpu(0).gpu if target.device == "cuda" else Emulator.gpu
+    gpu = open_gpu(0).gpu if target.device == "cuda" else CARD
     assert not planned_problems(target.strategy, gpu)
     pytest.skip(f"strategy {target.strategy!r} needs other hardware than {gpu.model}")

@@ -16,7 +16,7 @@ from support import (
 )
 
 import matmill
-from matmill.runtime.emulator import Emulator
+from matmill.runtime.emulator.device import Emulator
 from matmill.strategy import CpuStrategy
 
 PLACES = (CPU, EMULATOR, CUDA, TORCH_CUDA, STAGED)

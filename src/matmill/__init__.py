@@ -3,6 +3,7 @@
 The names below, and those in `matmill.strategies.__all__`, are the whole public interface.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from matmill import strategies
@@ -12,15 +13,18 @@ from matmill.errors import DeviceError
 from matmill.verification import Verification, verify
 
 if TYPE_CHECKING:
+    from matmill.checker import check
+    from matmill.checker.report import Finding, Report
     from matmill.files.public import load, save
 else:
+    # The parsers and the checker are loaded on first use.
+    _LATER = {"load": "files.public", "save": "files.public", "check": "checker"}
+    _LATER |= {"Finding": "checker.report", "Report": "checker.report"}
 
     def __getattr__(name):
-        if name not in ("load", "save"):
+        if name not in _LATER:
             raise AttributeError(f"module 'matmill' has no attribute {name!r}")
-        from matmill.files import public  # The parsers are loaded on first use.
-
-        return getattr(public, name)
+        return getattr(importlib.import_module(f"matmill.{_LATER[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})
@@ -30,9 +34,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DeviceError",
+    "Finding",
     "Plan",
+    "Report",
     "Verification",
     "__version__",
+    "check",
     "load",
     "matmul",
     "matmul_each",

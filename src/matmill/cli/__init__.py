@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import matmill
-from matmill.cli import bench, compare, demo, explain, info, multiply, power, verify
+from matmill.cli import bench, check, compare, demo, explain, info, multiply, power, verify
 from matmill.cli.output import BAD_INPUT, INTERRUPTED, SYSTEM_FAILURE, note
 from matmill.dtypes import narrowest_holding
 from matmill.files.whole import exiting_on_signals
@@ -26,6 +26,7 @@ for command in (
     multiply.multiply,
     power.power,
     verify.verify,
+    check.check,
     explain.explain,
     compare.compare,
     demo.demo,

@@ -106,11 +106,11 @@ class _PaperJob(Job):
 
 
 def _facts(device: str) -> Gpu | Cpu:
-    from matmill.runtime.emulator import Emulator
+    from matmill.runtime.emulator import CARD
 
     if device == "cpu":
         return this_cpu()
-    return Emulator.gpu if device == "emulator" else open_gpu(gpu_index(device)).gpu
+    return CARD if device == "emulator" else open_gpu(gpu_index(device)).gpu
 
 
 def _floors(problem: Problem, facts: Gpu | Cpu) -> Iterator[str]:

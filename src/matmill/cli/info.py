@@ -64,10 +64,10 @@ def _gpus() -> Iterator[tuple[str, str]]:
 
 
 def _emulator() -> str:
-    from matmill.runtime.emulator import find_compiler
+    from matmill.runtime.emulator import require_nvrtc
 
     try:
-        return f"compiles with {' '.join(find_compiler())}"
+        return f"runs the PTX of NVRTC {require_nvrtc()}"
     except DeviceError as error:
         return f"not usable: {error}"
 

@@ -8,7 +8,6 @@ extern "C" __global__ void copy(const __grid_constant__ Call call,
     const auto* from =
         reinterpret_cast<const Source*>(call.first + axes.offset(axes.source, index));
     auto* to = reinterpret_cast<Target*>(call.target + axes.offset(axes.target, index));
-    expect_aligned(to, sizeof(Target));
     *to = convert<Target>(load<1>(from)[0]);
   }
 }

@@ -33,13 +33,11 @@ struct alignas(smaller<int>(N * sizeof(T), 16)) Vector {
 
 template <int N, class T>
 INLINE Vector<T, N> load(const T* from) {
-  expect_aligned(from, alignof(Vector<T, N>));
   return *reinterpret_cast<const Vector<T, N>*>(from);
 }
 
 template <int N, class T>
 INLINE void store(T* to, const Vector<T, N>& values) {
-  expect_aligned(to, alignof(Vector<T, N>));
   *reinterpret_cast<Vector<T, N>*>(to) = values;
 }
 

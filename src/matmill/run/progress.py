@@ -22,6 +22,11 @@ def reporting_to(listener: Listener | None) -> Iterator[None]:
         _listener.reset(token)
 
 
+def report(doing: str, done: int, total: int) -> None:
+    if listener := _listener.get():
+        listener(doing, done, total)
+
+
 def is_watched() -> bool:
     return _listener.get() is not None
 

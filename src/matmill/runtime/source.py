@@ -11,8 +11,8 @@ _TYPE_NAMES = {"bool": "boolean", "void256": "Wide"}
 _INCLUDE = re.compile(r'#include "(.+)"')
 
 
-def translation_unit(kernel: Kernel, intrinsics: Path) -> str:
-    """The device's intrinsics, then the kernel; `#include "constants"` declares its constants."""
+def translation_unit(kernel: Kernel, *headers: Path) -> str:
+    """The headers, then the kernel; `#include "constants"` declares its constants."""
     seen: set[Path] = set()
 
     def expand(path: Path) -> list[str]:
@@ -32,7 +32,7 @@ def translation_unit(kernel: Kernel, intrinsics: Path) -> str:
             lines.append(f'#line {number + 1} "{path.name}"')
         return lines
 
-    return "\n".join([*expand(intrinsics), *expand(kernel.source), ""])
+    return "".join(f"{line}\n" for path in (*headers, kernel.source) for line in expand(path))
 
 
 def _declare(name: str, value: Constant) -> str:

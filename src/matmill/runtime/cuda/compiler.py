@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda import bindings
 from cuda.bindings import nvrtc
@@ -120,27 +121,75 @@ def _linker() -> Any:
 
 def compile_kernel(kernel: Kernel, architecture: str) -> tuple[bytes, str]:
     """The binary, and the compiler's report of registers and spills."""
-    source = translation_unit(kernel, _INTRINSICS).encode()
-    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
-    options += [b"--relocatable-device-code=true"] * kernel.is_parent
-    (program,) = _check(nvrtc.nvrtcCreateProgram(source, kernel.source.name.encode(), 0, [], []))
+    source = translation_unit(kernel, _INTRINSICS)
+    built = _compile_ours(source, kernel.source.name, architecture, kernel.is_parent)
+    return built.cubin, built.log
+
+
+def compile_to_ptx(source: str, name: str, architecture: str, *, is_relocatable: bool) -> str:
+    """Optimised as for a GPU, with each instruction's line."""
+    virtual = architecture.replace("sm", "compute")
+    return _compile_ours(source, name, virtual, is_relocatable, "--generate-line-info").ptx
+
+
+def _compile_ours(
+    source: str, name: str, architecture: str, is_relocatable: bool, *more: str
+) -> Compiled:
+    options = [*_OPTIONS, f"--gpu-architecture={architecture}", *more]
+    built = compile_source(
+        source, name, options + ["--relocatable-device-code=true"] * is_relocatable
+    )
+    if not built.ptx:
+        raise DeviceError(
+            f"NVRTC {version()} could not compile {name} for {architecture}; "
+            f"please report it:\n{built.log}"
+        )
+    return built
+
+
+class Compiled(NamedTuple):
+    """If the source has errors, there is only the log."""
+
+    log: str
+    ptx: str = ""
+    cubin: bytes = b""
+
+
+def compile_source(
+    source: str,
+    name: str,
+    options: Sequence[str],
+    headers: Mapping[str, str] | None = None,
+    instances: Sequence[str] = (),
+) -> Compiled:
+    """`headers` are found by name before any file. `instances` are of template kernels."""
+    names, texts = (
+        [os.fsencode(x) for x in part] for part in (headers or {}, (headers or {}).values())
+    )
+    made = nvrtc.nvrtcCreateProgram(
+        os.fsencode(source), os.fsencode(name), len(names), texts, names
+    )
+    (program,) = _check(made)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        for instance in instances:
+            _check(nvrtc.nvrtcAddNameExpression(program, instance.encode()))
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(options), list(map(os.fsencode, options))
+        )
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         report = log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise DeviceError(
-                f"NVRTC {version()} could not compile {kernel.source.name} for {architecture}; "
-                f"please report it:\n{report}"
-            )
-        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), report
+            return Compiled(report)
+        ptx = os.fsdecode(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0"))
+        return Compiled(report, ptx, _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
     finally:
         _check(nvrtc.nvrtcDestroyProgram(program))
 
 
 def _fetch(program: Any, size_of: Any, read: Any) -> bytes:
     content = bytearray(*_check(size_of(program)))
-    _check(read(program, content))
+    if content:
+        _check(read(program, content))
     return bytes(content)
 
 

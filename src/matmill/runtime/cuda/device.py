@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver
@@ -24,6 +24,7 @@ from matmill.runtime.program import LEGACY_STREAM, Gemm, Gpu, Kernel, Launch, Ru
 
 _OLDEST_CAPABILITY = (7, 5)
 _MOST_KEPT_BYTES = 1 << 30
+_MOST_SHARED = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _ALREADY = contextlib.nullcontext()
 
 
@@ -132,6 +133,33 @@ class CudaDevice:
 
         return run if launches else run_gemm
 
+    def load_foreign(
+        self,
+        cubin: bytes,
+        symbol: str,
+        blocks: Sequence[int],
+        threads: Sequence[int],
+        shared_bytes: int,
+        arguments: Sequence[bytes],
+    ) -> Callable[[], None]:
+        """What queues one launch of a kernel that is not ours, on the default stream."""
+        with self.current():
+            module = check(driver.cuModuleLoadData(cubin), "loading a kernel")
+            function = check(
+                driver.cuModuleGetFunction(module, symbol.encode()), "loading a kernel"
+            )
+            check(
+                driver.cuFuncSetAttribute(function, _MOST_SHARED, shared_bytes), "loading a kernel"
+            )
+        values = (ctypes.c_char_p * len(arguments))(*arguments)
+
+        def queue() -> None:
+            with self.current():
+                launch = *blocks, *threads, shared_bytes, LEGACY_STREAM, ctypes.addressof(values), 0
+                check(driver.cuLaunchKernel(function, *launch), "launching a kernel")
+
+        return queue
+
     @functools.cached_property
     def _cublas(self) -> CublasHandle:
         return CublasHandle(self.current)
@@ -155,11 +183,9 @@ class CudaDevice:
             for kernel, shared_bytes in ((x.kernel, x.shared_bytes) for x in launches):
                 function, allowed = self._kernels[kernel]
                 if shared_bytes > allowed:
-                    key = (
-                        driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    )
                     check(
-                        driver.cuFuncSetAttribute(function, key, shared_bytes), "loading a kernel"
+                        driver.cuFuncSetAttribute(function, _MOST_SHARED, shared_bytes),
+                        "loading a kernel",
                     )
                     self._kernels[kernel] = function, shared_bytes
                 self._functions[kernel.key, shared_bytes] = ctypes.c_void_p.from_param(

@@ -1,4 +1,4 @@
-// What kernels need from the hardware beyond CUDA C++. The emulator has a file of the same names.
+// What kernels need from the hardware beyond CUDA C++.
 #include "../integers.cuh"
 
 #define INLINE __forceinline__
@@ -28,9 +28,6 @@ INLINE bool launch_child(dim3 blocks, dim3 threads, uint32 shared, Parameters...
   return cudaGetLastError() == cudaSuccess;
 }
 #endif
-
-// The card faults on a misaligned access by itself; the emulator has to look.
-INLINE void expect_aligned(const void*, int) {}
 
 template <class T>
 INLINE T& dynamic_shared() {

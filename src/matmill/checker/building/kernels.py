@@ -1,0 +1,43 @@
+"""The kernels of one compiled file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from matmill.checker.building.compilers import DeviceCode, is_users
+from matmill.checker.building.debug_info import DebugInfo
+from matmill.runtime.emulator.executables import executable
+from matmill.runtime.emulator.machine import Buffer, Executable
+from matmill.runtime.emulator.translator.layout import module_variables
+from matmill.runtime.emulator.translator.ptx import Instruction, Line, parse
+
+
+class Build:
+    """`optimised` compiles the same file for a real card."""
+
+    def __init__(self, code: DeviceCode, optimised: Callable[[str], DeviceCode]) -> None:
+        self.ptx, self.optimised = code.ptx, optimised
+        self.module = parse(code.ptx)
+        self.variables = {name: Buffer.of(x) for name, x in module_variables(self.module).items()}
+        symbols = [name for name, x in self.module.functions.items() if x.is_kernel]
+        self.debug_info = DebugInfo(code.cubin) if symbols else None
+        self.kernels = {symbol: UserKernel(self, symbol) for symbol in symbols}
+
+
+class UserKernel:
+    def __init__(self, build: Build, symbol: str) -> None:
+        assert build.debug_info
+        self.build, self.symbol, self.debug_info = build, symbol, build.debug_info
+        self.signature = build.debug_info.signature(symbol)
+        self.name = self.signature.name
+        lines = (x.line for x in build.module.functions[symbol].body if isinstance(x, Instruction))
+        self.line: Line | None = next(filter(None, lines), None)
+        self.most_dynamic_bytes: int | None = None  # If the program has asked for more than usual.
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        build, frames = self.build, self.debug_info.frames()
+        return executable(
+            [build.ptx], lambda: build.module, self.symbol, functools.cache(is_users), frames
+        )

@@ -1,0 +1,251 @@
+"""One call at one size, on operands of our making, and what is wrong with it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from matmill.checker.building.debug_info import Field, Signature
+from matmill.checker.claims.conventions import PITCHES, STRIDES, Convention
+from matmill.checker.faults import STRAY, findings_of
+from matmill.checker.launches import Launch, Run, Runner, cloned, packed
+from matmill.checker.log import finding
+from matmill.checker.products.coverage import Footprint, never_written
+from matmill.checker.products.model import (
+    ALPHA,
+    BETA,
+    ROW_MAJOR,
+    A,
+    Array,
+    B,
+    C,
+    Product,
+    Values,
+    best_fit,
+    random_values,
+)
+from matmill.checker.products.verdicts import Pointer, Result
+from matmill.checker.report import Finding
+from matmill.checker.settings import Size, evaluate
+from matmill.runtime.emulator.abi import Flag
+from matmill.runtime.emulator.machine import Buffer
+
+_QUICK_SECONDS = 3  # A launch that may be run again with other grids.
+
+
+@dataclass
+class Attempt:
+    result: Result
+    share: float  # Of the written results that are right.
+    faults: list[Finding] = field(default_factory=list)  # Those that do not depend on values.
+    footprint: Footprint | None = None
+    is_refused: bool = False  # The code itself has said that it does not take this size.
+
+    @functools.cached_property
+    def _wrong(self) -> Array:
+        return self.result.wrong()
+
+    @property
+    def written(self) -> Array:
+        return self.result.product.view(C, self.result.values.written)
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.written.all()) or any(x.is_sampled for x in self.result.runs)
+
+    @property
+    def passes(self) -> bool:
+        is_clean = not any(x.is_error for x in self.faults)
+        return is_clean and self.share == 1 and self.is_whole and not self._wrong.any()
+
+    @property
+    def score(self) -> tuple[float, ...]:
+        """Of a guess at the roles or the launch. Only clear differences count."""
+        errors = {x.kind for x in self.faults if x.is_error}
+        return self.passes, round(2 * self.share * self.written.mean()), -len(errors), self.is_whole
+
+    @functools.cached_property
+    def mistake(self) -> Finding | None:
+        return self.result.named_mistake(self._wrong) if self._wrong.any() else None
+
+    def errors(self) -> Iterator[Finding]:
+        """The root cause first."""
+        result, faults = self.result, [x for x in self.faults if x.is_error]
+        has_ended = all(x.outcome.has_ended for x in result.runs)
+        is_index = self.mistake is not None and self.mistake.kind in ("wrong-stride", "transposed")
+        if self.mistake and is_index:
+            yield self.mistake
+            return
+        has_strayed = any(x.kind in STRAY for x in faults)
+        if not self.is_whole and has_ended and not has_strayed and (result.runs or not faults):
+            launch = result.runs[0].launch if len(result.runs) == 1 else None
+            yield never_written(
+                result.product, self.written, launch, self.footprint, result.line_of(C)
+            )
+        yield from faults
+        if self.mistake and has_ended:
+            yield self.mistake
+        elif self._wrong.any() and not faults:
+            yield result.wrong_product(self._wrong)
+
+
+class Callee(Protocol):
+    """A kernel, or a host function that launches some."""
+
+    signature: Signature
+    runner: Runner
+
+    def buffer(self, name: str, size: int) -> Buffer: ...
+
+    def call(self, arguments: Sequence[bytes], buffers: list[Buffer], size: Size) -> Called: ...
+
+    def launches(
+        self, arguments: Sequence[bytes], buffers: list[Buffer], size: Size
+    ) -> list[Launch]:
+        """Those that a call would make."""
+
+
+@dataclass
+class Called:
+    runs: list[Run] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    is_refused: bool = False
+
+
+def longest_block(size: Size) -> int:
+    """The pauses after which one block, were it to do the whole product, must have hung."""
+    return 20 + size.multiplications // 50_000
+
+
+def run_and_judge(
+    runner: Runner, launch: Launch, buffers: list[Buffer], before: list[Buffer]
+) -> tuple[Run, list[Finding]]:
+    """`before` are clones of the buffers, and stay as they are."""
+    run = runner.run(launch, buffers)
+    return run, list(findings_of(run, runner.depends_on_garbage(run, before)))
+
+
+def footprint_of(
+    runner: Runner, run: Run, before: list[Buffer], product: Product, out: Pointer
+) -> Footprint | None:
+    def footprint(launch: Launch, block: int | None) -> Array:
+        again = runner.run(launch, cloned(before), only_block=block)
+        return product.view(C, out.has(Flag.WRITTEN, again.buffers))
+
+    return footprint if run.seconds < _QUICK_SECONDS else None
+
+
+@dataclass
+class Operands:
+    """Random values in a callee's buffers, with the arguments that describe them."""
+
+    product: Product
+    buffers: list[Buffer]
+    pointers: list[Pointer]
+    arguments: tuple[bytes, ...]
+
+
+def make_operands(
+    callee: Callee, convention: Convention, size: Size, *, is_hard: bool = False, padding: int = 0
+) -> Operands:
+    a, b, c = (x.dtype for x in convention.operands)
+    assert a is not None and b is not None and c is not None  # noqa: PT018
+    first, second, third = (x.name for x in convention.operands)
+    product = Product(size, (first, second, third), (a, b, c), convention.layout or ROW_MAJOR)
+    x, y, z = (product.pitch(i) + padding if convention.gives(PITCHES[i]) else 0 for i in (A, B, C))
+    alpha, beta = (1, 0) if is_hard else (ALPHA, BETA)
+    product = replace(
+        product, pitches=(x, y, z),
+        alpha=alpha if convention.gives("alpha") else 1, beta=beta * convention.gives("beta"),
+    )  # fmt: skip
+    names = size.names | {"alpha": alpha, "beta": beta}
+    for which in (A, B, C):
+        names |= {
+            PITCHES[which]: product.pitch(which),
+            STRIDES[which]: product.matrix_stride(which),
+        }
+    values: dict[Field, float] = {x: evaluate(text, names)[0] for x, text in convention.numbers}
+    buffers, pointers = [], []
+    others = [x for x in callee.signature.fields if x.is_pointer and x not in convention.operands]
+    for which, each in enumerate([*convention.operands, *others]):
+        if each.dtype is not None:
+            count = product.span(which) if which <= C else max(product.span(C), size.m, size.n)
+            buffers.append(callee.buffer(each.name, count * each.dtype.itemsize))
+            pointers.append(Pointer(buffers[-1].address, each.dtype, count))
+            buffers[-1].flags[:], values[each] = Flag.INITIALISED, buffers[-1].address
+            # A bias, or a C that is apart from the result, is left as zeros.
+            is_random = which < C or (which == C and not is_hard)
+            made = (
+                random_values(count, product.dtypes, which, size.k, is_hard, 0) if is_random else 0
+            )
+            pointers[-1].elements(buffers)[:] = made
+    arguments = packed(map(bytes, callee.signature.parameter_sizes), values)
+    return Operands(product, buffers, pointers, arguments)
+
+
+def readings(
+    product: Product, convention: Convention, has_others: bool, reads_c: bool = False
+) -> Iterator[Product]:
+    """What the results alone can tell apart."""
+    betas = (
+        [product.beta, *[0] * has_others]
+        if convention.gives("beta")
+        else [int(reads_c), int(not reads_c)]
+    )
+    can_share = product.size.batch > 1 and not any(map(convention.gives, STRIDES))
+    sharing = [(False, False), (False, True), (True, False)][: 3 if can_share else 1]
+    for laid, beta, shared in itertools.product(
+        [product] if convention.layout else product.relaid(), betas, sharing
+    ):
+        yield replace(laid, beta=beta, shared=shared)
+
+
+def attempt(
+    callee: Callee,
+    convention: Convention,
+    known: Product | None,
+    size: Size,
+    *,
+    is_hard: bool = False,
+    padding: int = 0,
+) -> Attempt:
+    """`known` is the reading that earlier attempts have settled on."""
+    operands = make_operands(callee, convention, size, is_hard=is_hard, padding=padding)
+    product, buffers, pointers = operands.product, operands.buffers, operands.pointers
+    before = cloned(buffers)
+    called = callee.call(operands.arguments, buffers, size)
+    a, b, old = (pointers[which].elements(before) for which in (A, B, C))
+    new = pointers[C].elements(buffers).copy()
+    values = Values(a, b, old, new, pointers[C].has(Flag.WRITTEN, buffers) | (new != old))
+    if known:
+        beta = known.beta if not is_hard else 0
+        options: Iterator[Product] = iter(
+            [replace(product, layout=known.layout, shared=known.shared, beta=beta)]
+        )
+    else:
+        options = readings(
+            product, convention, len(pointers) > 3, bool(pointers[C].has(Flag.READ, buffers).any())
+        )
+    best, share = best_fit(options, values)
+    result = Result(best or product, values, called.runs, pointers)
+    faults = called.findings + [
+        finding(
+            "changed-input", result.line_of(which), f"it changes its operand {product.names[which]}"
+        )
+        for which in (A, B)
+        if (pointers[which].elements(buffers) != values[which]).any()
+    ]
+    footprint = None
+    if len(called.runs) == 1 and all(
+        x.address in {y.address for y in before} or not x.flags.any()
+        for x in called.runs[0].buffers
+    ):
+        footprint = footprint_of(callee.runner, called.runs[0], before, result.product, pointers[C])
+    return Attempt(result, share, faults, footprint, called.is_refused)
+
+
+#: Makes an attempt at a size, perhaps `is_hard` or with `padding`.
+Attempter = Callable[..., Attempt]

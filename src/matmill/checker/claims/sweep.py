@@ -1,0 +1,195 @@
+"""Tries a product at the sizes that expose faults, and says for which it is right."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from matmill.checker.claims.attempts import Attempt, Attempter
+from matmill.checker.faults import STRAY
+from matmill.checker.log import Log, note
+from matmill.checker.notes import speed_notes
+from matmill.checker.products.model import C
+from matmill.checker.report import Finding
+from matmill.checker.settings import Size
+
+# Smaller than a block, off every tile, and with each size the longest in turn.
+_AWKWARD = (
+    Size(37, 19, 45, 2),
+    Size(45, 67, 19, 3),
+    Size(70, 33, 35, 2),
+    Size(5, 3, 2, 3),
+    Size(2, 3, 5),
+    Size(1, 1, 1),
+)
+_LONG_K = 2048
+_PADDING = 16
+_QUICK = 1 << 20  # Multiplications.
+_SMALL = 1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129
+
+
+@dataclass
+class Sweep:
+    """`allowed` gives the nearest size that the code's parameters can describe."""
+
+    log: Log
+    attempter: Attempter
+    allowed: Callable[[Size], Size] = lambda size: size
+    has_pitches: bool = False
+    tried: dict[Size, Attempt] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._errors = self.log.errors  # Those of other kernels.
+
+    def at(self, size: Size) -> Attempt:
+        if (size := self.allowed(size)) not in self.tried:
+            self.tried[size] = self.attempter(size)
+        return self.tried[size]
+
+    def fails(self, size: Size) -> bool:
+        return not (self.at(size).passes or self.at(size).is_refused)
+
+    def run(self, base: Size, asked: tuple[Size, ...]) -> Size | None:
+        """Returns a size at which it is right. `base` is the likeliest to be one."""
+        if asked:
+            sizes = list(asked)
+        elif self.at(base).passes:
+            beyond = Size(base.m + 3, min(base.k, 64) + 5, base.n + 7, base.batch)
+            sizes = [base, *_AWKWARD]
+            sizes += [beyond] * (not any(map(self.fails, sizes)))
+        else:
+            sizes = [base]
+        sizes = list(dict.fromkeys(map(self.allowed, sizes)))
+        right = next((x for x in sizes if self.at(x).passes), None)
+        failing = [x for x in sizes if self.fails(x)]
+        if failing and right and not asked:
+            right = self._least_right(right)
+            self.log.add(self._only_some_sizes(right, failing))
+        elif failing or not right:
+            self._report((failing or sizes)[0])
+        if right:
+            sizes += self._harder(right, is_free=not asked, is_whole_tiles=bool(failing))
+        self._conclude(sizes)
+        return right
+
+    def _report(self, size: Size, where: str = "", attempt: Attempt | None = None) -> None:
+        errors = (attempt or self.at(size)).errors()
+        self.log.add(*(replace(x, message=f"{x.message} (at {size}{where})") for x in errors))
+
+    def _harder(self, right: Size, is_free: bool, is_whole_tiles: bool) -> list[Size]:
+        """Gaps between rows, and values and a K that test the sums. Returns the new sizes."""
+        if self.has_pitches and not (padded := self.attempter(right, padding=_PADDING)).passes:
+            self._report(right, ", with gaps between the rows", padded)
+        long = self.allowed(
+            (right if is_whole_tiles else Size(9, 0, 11))._replace(k=_LONG_K, batch=1)
+        )
+        is_affordable = is_free and long.k == _LONG_K and long.multiplications < 1 << 24
+        if is_affordable and self.fails(long) and not is_whole_tiles:
+            self._report(long)
+        hardest = long if is_affordable and self.at(long).passes else right
+        hard = self.attempter(hardest, is_hard=True)
+        if lost := hard.result.lost_precision():
+            self.log.add(replace(lost, message=f"{lost.message} (at {hardest})"))
+        attempt = self.at(right)
+        self.log.add(*attempt.faults)
+        for run in attempt.result.runs if self.log.errors == self._errors else ():
+            self.log.add(*speed_notes(run, attempt.result.product.least_bytes))
+        return [long] * is_affordable
+
+    def _conclude(self, sizes: list[Size]) -> None:
+        for size in sizes:
+            attempt = self.at(size)
+            if attempt.is_refused and any(self.at(x).passes for x in sizes):
+                why = attempt.faults[0].message if attempt.faults else "it exits"
+                self.log.add(
+                    note(
+                        "refused-size",
+                        attempt.result.line_of(C),
+                        f"it refuses some sizes, such as {size}: {why}",
+                    )
+                )
+        sampled = [x for x in sizes if any(run.is_sampled for run in self.at(x).result.runs)]
+        listed = ", ".join(f"{x}{' (a sample of its blocks)' * (x in sampled)}" for x in sizes)
+        self.log.checked(f"sizes that ran, as M×K×N: {listed}")
+
+    def _only_some_sizes(self, right: Size, failing: list[Size]) -> Finding:
+        """One finding, though many accesses may fail."""
+        telling = next((x for x in failing if self.at(x).mistake), failing[0])
+        first = next(self.at(telling).errors())
+        scope = self._scope(right, failing)
+        remedy = (
+            f"Guard the edges, or restrict the claim, as with --size {right.m}x{right.k}x{right.n}."
+        )
+        repair = (
+            f"It is right {scope}, and the smallest size found to fail is {self._shrunk(failing)}. "
+            + (
+                remedy
+                if "tiles" in scope and first.kind in (*STRAY, "never-written")
+                else first.repair
+            )
+        )
+        return replace(first, message=f"{first.message} (at {telling})", repair=repair)
+
+    def _scope(self, right: Size, failing: list[Size]) -> str:
+        side = min(failing[0][:3])
+        for axes in ("kn", "mk", "mn", "mkn"):
+            if (
+                not any(self.fails(x._replace(**dict.fromkeys(axes, side))) for x in failing[:2])
+                and self.allowed(failing[0]._replace(**dict.fromkeys(axes, side))) != failing[0]
+            ):
+                return (
+                    "only on squares" if axes == "mkn" else f"only where {' = '.join(axes.upper())}"
+                )
+        if (
+            len(set(right[:3])) == 1
+            and self.allowed(right._replace(m=2 * right.m))
+            != self.allowed(Size(*[2 * right.m] * 3))
+            and any(self.fails(right._replace(**{x: 2 * right.m})) for x in "mkn")
+        ):
+            return "only on squares of whole tiles"
+        tiles = {axis: self._tile(right, axis) for axis in "mkn"}
+        parts = [
+            f"{axis.upper()} is a multiple of {tile}" for axis, tile in tiles.items() if tile > 1
+        ]
+        return (
+            f"only on whole tiles, where {' and '.join(parts)}"
+            if parts
+            else f"at {right}, but not at every size"
+        )
+
+    def _least_right(self, size: Size) -> Size:
+        """Further tries are quicker there. A kernel with large tiles takes a second for a few."""
+        for axis in "nmk":
+            while size.multiplications > _QUICK:
+                length = getattr(size, axis)
+                smaller = size._replace(
+                    **{axis: length // 3 if length % 3 == 0 else length // 2 or 1}
+                )
+                if (
+                    self.allowed(smaller) != smaller
+                    or smaller == size
+                    or not self.at(smaller).passes
+                ):
+                    break
+                size = smaller
+        return size
+
+    def _tile(self, right: Size, axis: str) -> int:
+        """The least power of two by which a size may grow."""
+        size: int = getattr(right, axis)
+        low, high = -1, (size & -size).bit_length() - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            grown = right._replace(**{axis: size + (1 << middle)})
+            low, high = (low, middle) if self.at(grown).passes else (middle, high)
+        return 1 << high
+
+    def _shrunk(self, failing: list[Size]) -> Size:
+        size = min(failing, key=lambda x: x.multiplications)
+        for axis in itertools.chain(("batch",), "mkn", "mkn"):
+            smaller = (
+                self.allowed(size._replace(**{axis: x})) for x in _SMALL if x < getattr(size, axis)
+            )
+            size = next((x for x in smaller if self.fails(x)), size)
+        return size

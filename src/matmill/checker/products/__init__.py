@@ -1,0 +1,1 @@
+"""What a product should be, and what was computed instead."""

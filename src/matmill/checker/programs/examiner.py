@@ -1,0 +1,302 @@
+"""Checks each launch of a whole program, and each product in it."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from matmill.checker.building.source import Source, source_of
+from matmill.checker.claims.attempts import footprint_of, run_and_judge
+from matmill.checker.claims.conventions import words_of
+from matmill.checker.faults import STRAY, findings_of
+from matmill.checker.launches import Launch, Run, Runner, cloned, holding, refusal
+from matmill.checker.log import Log, finding, note
+from matmill.checker.notes import speed_notes
+from matmill.checker.products.coverage import never_written
+from matmill.checker.products.mistakes import layout_mistake
+from matmill.checker.products.model import ROW_MAJOR, A, B, C, Values
+from matmill.checker.products.verdicts import OTHER_LAYOUTS, Result
+from matmill.checker.programs.cublas import Multiplier
+from matmill.checker.programs.memory import EVER_WRITTEN, Allocation
+from matmill.checker.programs.recognition import Recognised, recognise, run_again
+from matmill.checker.programs.results import Results
+from matmill.checker.programs.runtime import INVALID_CONFIGURATION, Runtime
+from matmill.checker.report import Finding
+from matmill.checker.settings import Settings
+from matmill.runtime.emulator.abi import Flag, Kind
+from matmill.runtime.emulator.machine import Buffer
+
+_MOST_EXAMINED = 8  # Different launches of one kernel.
+_REPEATING_SECONDS = 1  # After so long, a right product's repeats are left to NumPy.
+
+
+class ProgramStopped(Exception):  # noqa: N818 (The finding has been made.)
+    """A kernel did not end, so there is nothing to go on with."""
+
+
+@dataclass
+class Seen:
+    """Launches that differ only in their pointers."""
+
+    first: Launch
+    recognised: Recognised | None = None
+    is_right: bool = False
+    count: int = 0
+    seconds: float = 0
+    by_numpy: int = 0
+    sampled: str = ""
+
+    def __str__(self) -> str:
+        what = "not taken for a product, so only its accesses were checked"
+        if self.recognised:
+            product = self.recognised.result.product
+            what = f"{product}, at {product.size}"
+        repeats = f", {self.count:,} times" * (self.count > 1)
+        shortcut = f"; {self.by_numpy:,} of the repeats were worked out by NumPy" * bool(
+            self.by_numpy
+        )
+        return f"{self.first}{repeats}: {what}{self.sampled}{shortcut}"
+
+
+class Examiner:
+    def __init__(self, runtime: Runtime, source: Source, settings: Settings, log: Log) -> None:
+        self._runtime, self._source, self._settings, self._log = runtime, source, settings, log
+        self._runner = Runner(log, min(Runner.patience, settings.timeout / 15))
+        self.seen: dict[object, Seen] = {}
+        self._multiplier = Multiplier()
+        self._examined = Counter[object]()
+        self._results = Results(runtime, log)
+        self.is_whole = True  # Whether the program has seen the results that a GPU would give.
+        runtime.launcher = self.launch
+
+    def launch(self, launch: Launch) -> int:
+        if refused := refusal(launch):
+            self._log.add(refused)
+            x, y, z = (size or 1 for size in launch.blocks)
+            if refusal(launch := replace(launch, blocks=(x, y, z))):
+                return INVALID_CONFIGURATION
+        memory = self._runtime.memory
+        buffers = memory.reachable(launch.arguments, list(launch.kernel.build.variables.values()))
+        pattern = replace(launch.given(dict.fromkeys(launch.pointers, 0)), line=None)
+        seen = self.seen.setdefault(pattern, Seen(launch))
+        seen.count += 1
+        if seen.seconds > _REPEATING_SECONDS and self._by_numpy(seen, launch, buffers):
+            seen.by_numpy += 1
+            return 0
+        started = time.monotonic()
+        self._run(seen, launch, buffers)
+        seen.seconds += time.monotonic() - started
+        for buffer in buffers:
+            if (written := buffer.flags & Flag.WRITTEN > 0).any():
+                buffer.flags |= written * np.uint8(EVER_WRITTEN)
+                memory.close_to_host(buffer, written)
+        return 0
+
+    def _run(self, seen: Seen, launch: Launch, buffers: list[Buffer]) -> None:
+        before, log, errors = cloned(buffers), self._log, self._log.errors
+        run, findings = run_and_judge(self._runner, launch, buffers, before)
+        log.send("output", run.outcome.printed)
+        log.add(*self._with_their_causes(run, findings))
+        if not run.outcome.has_ended:
+            raise ProgramStopped
+        if seen.count == 1 and self._examined[launch.kernel] < _MOST_EXAMINED:
+            self._examined[launch.kernel] += 1
+            if not any(x.kind.endswith(("pointer", "memory")) for x in findings):
+                self._examine(seen, run, before)
+            seen.is_right &= log.errors == errors
+        if run.is_sampled:
+            seen.sampled = (
+                f"; it is large, so only {run.outcome.clusters_done:,} of its "
+                f"{run.outcome.clusters:,} blocks ran"
+            )
+            for x, old in zip(buffers, before, strict=True):
+                x.bytes[:] = old.bytes if seen.is_right else x.bytes
+            if not self._by_numpy(seen, launch, buffers):
+                self.is_whole = False
+                for x in (x for x in buffers if (x.flags & Flag.WRITTEN).any()):
+                    x.flags |= np.uint8(Flag.INITIALISED | EVER_WRITTEN)
+        if run.outcome.lost_races:
+            seen.sampled += "; it touches too much memory for every race to be seen"
+
+    def _with_their_causes(self, run: Run, findings: list[Finding]) -> list[Finding]:
+        """Memory may be unset because a copy was too short, or had failed."""
+        unset = [
+            x.region
+            for x in run.outcome.faults
+            if x.kind == Kind.UNINITIALISED and isinstance(x.region, Allocation)
+        ]
+        others = [x for x in findings if x.kind != "uninitialised"]
+        if (
+            not unset
+            or len(others) == len(findings)
+            or not any(x.is_error for x in findings if x not in others)
+        ):
+            return findings
+        short = [
+            finding(
+                "bad-copy",
+                line,
+                f"it copies {size:,} bytes of {x.size:,}, and {run.launch.kernel.name} reads "
+                "the rest",
+                "Sizes are in bytes: give the allocation and the copy the same count times sizeof.",
+            )
+            for x in unset
+            for line, size in x.copies[-1:]
+            if sum(size for _, size in x.copies) < x.size and len(x.copies) == 1
+        ]
+        return [*short, *others] if short or self._log.errors else findings
+
+    def _by_numpy(self, seen: Seen, launch: Launch, buffers: list[Buffer]) -> bool:
+        if not (seen.is_right and seen.recognised and len(seen.recognised.fields) == 3):
+            return False
+        product, pointers = seen.recognised.product_in(launch), seen.recognised.pointers_in(launch)
+        for which, x in enumerate(pointers):
+            if not holding(buffers, x.address) or len(x.elements(buffers)) < x.length:
+                return False
+            if (which != C or product.beta) and not product.view(
+                which, x.has(Flag.INITIALISED, buffers)
+            ).all():
+                return False
+        self._multiplier.write(product, pointers, buffers)
+        return True
+
+    def _examine(self, seen: Seen, run: Run, before: list[Buffer]) -> None:
+        launch, log = run.launch, self._log
+        runner = replace(
+            self._runner, patience=self._runner.patience / (4 if run.is_sampled else 1)
+        )
+        found = seen.recognised = recognise(runner, run, before, self._source.constants)
+        if not found:
+            log.add(*speed_notes(run) if not run.has_faults else ())
+            return
+        result, product, pointers = found.result, found.result.product, list(found.result.pointers)
+        if (again := result.runs[0]).has_faults and not run.has_faults:  # Constant fills hid them.
+            log.add(
+                *(
+                    replace(x, message=f"{x.message} (on random values)")
+                    for x in findings_of(again, False)
+                )
+            )
+        out = holding(run.buffers, pointers[C].address)
+        assert out
+        self._results.products[out], written = product, product.view(C, result.values.written)
+        has_strayed = any(x.kind in STRAY for x in findings_of(again, False))
+        if not (written.all() or again.is_sampled or has_strayed):
+            footprint = footprint_of(runner, run, before, product, pointers[C])
+            self._results.unwritten.append(
+                (
+                    out,
+                    pointers[C],
+                    product,
+                    lambda: never_written(product, written, launch, footprint, result.line_of(C)),
+                )
+            )
+        is_inconclusive = again.is_sampled and launch.kernel.executable.translation.opcodes & {
+            "atom",
+            "red",
+        }
+        if found.wrong:
+            is_told = (again.has_faults and found.wrong.kind == "wrong-product") or is_inconclusive
+            log.add(*[found.wrong] * (not is_told))
+            return
+        doubt = self._doubt(launch, result)
+        neutral = {x: float(value == product.alpha) for x, value in found.scalars.items()}
+        hard, values = run_again(
+            replace(runner, patience=1),
+            launch.given(neutral),
+            before,
+            pointers,
+            product.size.k,
+            is_hard=True,
+        )
+        lost = Result(replace(product, alpha=1, beta=0), values, [hard], pointers).lost_precision()
+        lost = (
+            None
+            if hard.is_sampled and launch.kernel.executable.translation.opcodes & {"atom", "red"}
+            else lost
+        )
+        log.add(*filter(None, [doubt, lost or self._wrong_on_its_own_values(found, run, before)]))
+        seen.is_right = not again.has_faults and (bool(written.all()) or again.is_sampled)
+        log.add(*speed_notes(run, product.least_bytes) if seen.is_right and not log.errors else ())
+
+    def _doubt(self, launch: Launch, result: Result) -> Finding | None:
+        product, layout = result.product, self._settings.layout
+        if layout:
+            return (
+                None
+                if layout == product.layout
+                else result.as_finding(layout_mistake(product, layout))
+            )
+        passed = (
+            re.search(
+                r">>>\s*\(([^;]*)",
+                " ".join(
+                    source_of(launch.line.file).code_line(launch.line.number + i) for i in range(3)
+                ),
+            )
+            if launch.line
+            else None
+        )
+        letters = [
+            word
+            for x in re.findall(r"\w+", passed[1] if passed else "")
+            for word in words_of(x)
+            if word in "ab"
+        ]
+        is_crossed = letters[:2] == ["b", "a"] and [words_of(x)[:1] for x in product.names[:2]] == [
+            ["a"],
+            ["b"],
+        ]
+        if (
+            is_crossed
+            and product.layout == ROW_MAJOR
+            and not OTHER_LAYOUTS.search(self._source.text)
+        ):
+            return finding(
+                "swapped-operands",
+                launch.line,
+                "the operands are swapped: it computes B @ A",
+                "Pass them in the order of the kernel's parameters.",
+            )
+        return result.doubtful_layout(len(set(product.size[:3])) > 1)
+
+    def _wrong_on_its_own_values(
+        self, found: Recognised, run: Run, before: list[Buffer]
+    ) -> Finding | None:
+        product, pointers = found.product_in(run.launch), found.pointers_in(run.launch)
+        a, b, old = (x.elements(before) for x in pointers)
+        is_set = all(
+            pointers[x].has(Flag.INITIALISED, before).all()
+            for x in (A, B, C)[: 2 + bool(product.beta)]
+        )
+        if (
+            len(found.fields) > 3
+            or run.outcome.faults
+            or run.is_sampled
+            or not is_set
+            or not all(np.isfinite(x).all() for x in (a, b))
+        ):
+            return None
+        values = Values(
+            a, b, old, pointers[C].elements(run.buffers), pointers[C].has(Flag.WRITTEN, run.buffers)
+        )
+        return Result(product, values, [run], pointers).lost_precision()
+
+    def conclude(self) -> None:
+        self._results.settle()
+        for seen in list(self.seen.values())[:20]:
+            self._log.checked(str(seen))
+        if len(self.seen) > 20:
+            self._log.checked(f"and {len(self.seen) - 20:,} other launches")
+        if self._runtime.has_timed or re.search(r"chrono|clock|gettimeofday", self._source.code):
+            self._log.add(
+                note(
+                    "timings",
+                    None,
+                    "the program's own timings mean nothing here: its kernels ran on the CPU",
+                )
+            )
