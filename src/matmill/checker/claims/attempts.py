@@ -33,6 +33,7 @@ from matmill.checker.settings import Size, evaluate
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
 
+_BRIEF_SECONDS = 0.1
 _QUICK_SECONDS = 3  # A launch that may be run again with other grids.
 
 
@@ -211,11 +212,13 @@ def attempt(
     *,
     is_hard: bool = False,
     padding: int = 0,
+    is_brief: bool = False,
 ) -> Attempt:
     """`known` is the reading that earlier attempts have settled on."""
     operands = make_operands(callee, convention, size, is_hard=is_hard, padding=padding)
     product, buffers, pointers = operands.product, operands.buffers, operands.pointers
     before = cloned(buffers)
+    callee.runner.patience = _BRIEF_SECONDS if is_brief else Runner.patience
     called = callee.call(operands.arguments, buffers, size)
     a, b, old = (pointers[which].elements(before) for which in (A, B, C))
     new = pointers[C].elements(buffers).copy()
@@ -247,5 +250,5 @@ def attempt(
     return Attempt(result, share, faults, footprint, called.is_refused)
 
 
-#: Makes an attempt at a size, perhaps `is_hard` or with `padding`.
+#: Makes an attempt at a size, perhaps `is_hard`, `is_brief` or with `padding`.
 Attempter = Callable[..., Attempt]

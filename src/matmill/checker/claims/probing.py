@@ -113,6 +113,10 @@ def _fits(tried: Attempt) -> bool:
     return tried.is_whole and not has_strayed
 
 
+def _has_many_blocks(guess: Guess) -> bool:
+    return any(min(run.launch.blocks[:2]) >= 4 for run in guess.attempt.result.runs)
+
+
 def _falls_short(guess: Guess) -> bool:
     """Whether its grid covers the size that it was tried at only by chance."""
     size = guess.convention.allowed(_OFF_TILES)
@@ -148,7 +152,7 @@ def probe(
     *oblong, square = _sizes(settings, constants)
     for size in (*oblong, square):
         # Larger tiles would explain only accesses out of bounds, or results that are not written.
-        is_small = launches and launches.tile * 8 <= size.m
+        is_small = launches.tile * 8 <= size.m if launches else best and _has_many_blocks(best)
         if best and size != square and (_fits(best.attempt) or is_small):
             continue
         affordable = max(_FEWEST_GUESSES, _MOST_MULTIPLICATIONS // math.prod(size[:3]))

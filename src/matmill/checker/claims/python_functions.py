@@ -54,7 +54,7 @@ class _Function:
             for i, (x, y) in enumerate(shapes)
         ]
 
-    def attempt(self, size: Size, *, is_hard: bool = False) -> Attempt:
+    def attempt(self, size: Size, *, is_hard: bool = False, is_brief: bool = False) -> Attempt:
         """Twice on the same arrays, with new values in them for the second call."""
         earlier, operands = (self._operands(size, is_hard, seed) for seed in (1, 0))
         arrays, faults = [_sent(x, self.library) for x in earlier], list[Finding]()

@@ -88,7 +88,11 @@ class Sweep:
         if is_affordable and self.fails(long) and not is_whole_tiles:
             self._report(long)
         hardest = long if is_affordable and self.at(long).passes else right
-        hard = self.attempter(hardest, is_hard=True)
+        # A few blocks show a narrow sum. But part of a split K looks like one too.
+        hard = self.attempter(hardest, is_hard=True, is_brief=True)
+        is_doubtful = hard.result.lost_precision() or not hard.written.any()
+        if is_doubtful and any(run.is_sampled for run in hard.result.runs):
+            hard = self.attempter(hardest, is_hard=True)
         if lost := hard.result.lost_precision():
             self.log.add(replace(lost, message=f"{lost.message} (at {hardest})"))
         attempt = self.at(right)
