@@ -10,10 +10,11 @@ import pytest
 from support import BFLOAT16, H100, dense_problem
 
 import matmill
-from matmill.kernels.grouped import entry_fields, grouped_launches
+from matmill.kernels.listed import listed_launches, member_of
+from matmill.kernels.mirror import mirror_launch
 from matmill.kernels.walks import copy_launch, extremes_launch, misfit_launch
 from matmill.planner import choose_for_gpu
-from matmill.problem import ArraySpec
+from matmill.problem import ArraySpec, Structure
 from matmill.runtime.cache import cached
 from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
 
@@ -54,7 +55,13 @@ def kernels_for(card):
             choice = choose_for_gpu(dense_problem(a, b, dtype), card, strategy)
             launches += choice.panels[0].program.launches
     small, array = dense_problem((4, 4), (4, 4), "float32"), ArraySpec.dense((4, 4), np.dtype("i8"))
-    launches += grouped_launches(small, card, np.zeros((1, 3), np.int64), entry_fields(small))
+    fields, launch = member_of(small, card, lambda gpu: 0)
+    launches += listed_launches(small, launch, card, np.zeros((1, 3), np.int64), fields)
+    launches.append(mirror_launch(small, card))
+    for structure in (Structure(is_gram=True), Structure(ragged="m")):
+        problem = dense_problem((4096, 4096), (1, 4096, 4096), BFLOAT16)
+        problem = dataclasses.replace(problem, structure=structure)
+        launches += choose_for_gpu(problem, card.without_cublas, None).panels[0].program.launches
     launches += [
         copy_launch(array, array, card),
         extremes_launch(array, card),

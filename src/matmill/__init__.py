@@ -7,8 +7,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from matmill import strategies
-from matmill.api import Plan, matmul, matmul_each, plan
+from matmill.api import Plan, grouped_matmul, matmul, matmul_each, plan
+from matmill.arrays.operations import transpose
 from matmill.chains import matrix_power, multi_dot
+from matmill.contractions import einsum, tensordot
+from matmill.drop_in import disable, enable
 from matmill.errors import DeviceError
 from matmill.verification import Verification, verify
 
@@ -40,6 +43,10 @@ __all__ = [
     "Verification",
     "__version__",
     "check",
+    "disable",
+    "einsum",
+    "enable",
+    "grouped_matmul",
     "load",
     "matmul",
     "matmul_each",
@@ -48,5 +55,7 @@ __all__ = [
     "plan",
     "save",
     "strategies",
+    "tensordot",
+    "transpose",
     "verify",
 ]

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict, Unpack
 from matmill import run
 from matmill.dtypes import Casting
 from matmill.errors import format_bytes, format_seconds
-from matmill.frameworks import multiply, multiply_each
+from matmill.frameworks import multiply, multiply_each, multiply_grouped
 from matmill.options import KEYWORDS, Given, Scalars, parse_options, parse_scalars
 from matmill.run.each.pairs import Pairs
 from matmill.run.job import Job
@@ -32,6 +32,7 @@ class MatmulOptions(TypedDict, total=False):
     stream: Any
     strategy: str | Strategy | None
     memory_limit: int | str | None
+    batch_invariant: bool
 
 
 def matmul(
@@ -51,6 +52,7 @@ def matmul(
     stream: Any = None,
     strategy: str | Strategy | None = None,
     memory_limit: int | str | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """`alpha * (a @ b) + beta * out`, with the meaning of `numpy.matmul`.
 
@@ -72,9 +74,20 @@ def matmul(
         strategy: A name or an object from `matmill.strategies`, instead of the planner's choice.
         memory_limit: Bytes, or text such as "2GiB": the most to use beside the operands and the
             result. Host arrays that need more go in panels.
+        batch_invariant: A row's bits then depend only on that row, `b`, the types and the device.
     """
     scalars = None if alpha is _ONE and beta is _ZERO else parse_scalars(alpha, beta, out)
-    given = dtype, casting, modulus, overflow, precision, device, strategy, memory_limit
+    given = (
+        dtype,
+        casting,
+        modulus,
+        overflow,
+        precision,
+        device,
+        strategy,
+        memory_limit,
+        batch_invariant,
+    )
     return multiply(a, b, out if out is None else single_out(out), scalars, stream, given)
 
 
@@ -95,8 +108,26 @@ def matmul_each(
         b_or_list: One operand for them all, or a list or tuple with one for each.
         out: A list with an array for each result. It is returned.
     """
-    results = multiply_each(Pairs.of(a_list, b_or_list, out), *_split(out, options))
+    results = multiply_each(Pairs.of(a_list, b_or_list, out), *split_options(out, options))
     return out if isinstance(out, list) else results
+
+
+def grouped_matmul(
+    a: Any, b: Any, offsets: Any, /, out: Any = None, **options: Unpack[MatmulOptions]
+) -> Any:
+    """Each group of `a`'s rows times its own matrix of `b`, in one launch.
+
+    The options are `matmul`'s.
+
+    Args:
+        a: Rows × K.
+        b: Groups × K × N.
+        offsets: The row at which each group ends, on the operands' device. They never fall, and
+            the last is the number of rows. Others are a ValueError on the host. A GPU does not
+            wait to tell: it clamps each between its group's start and the last row's end, and
+            rows in no group have a product of zero.
+    """
+    return multiply_grouped((a, b, offsets), single_out(out), *split_options(out, options))
 
 
 def plan(
@@ -107,12 +138,12 @@ def plan(
     **options: Unpack[MatmulOptions],
 ) -> Plan:
     """What `matmul` would do with the same arguments. Print it to see why; call it to run it."""
-    scalars, stream, given = _split(out, options)
+    scalars, stream, given = split_options(out, options)
     job = run.plan(a, b, single_out(out), scalars, stream, parse_options(given, scalars)).current
     return Plan(job, (a, b, out), {**options, "device": job.device_name})
 
 
-def _split(out: Any, options: MatmulOptions) -> tuple[Scalars, Any, Given]:
+def split_options(out: Any, options: MatmulOptions) -> tuple[Scalars, Any, Given]:
     """As `matmul` does: alpha and beta, the stream, and the rest."""
     defaults = matmul.__kwdefaults__ or {}
     if unknown := [name for name in options if name not in defaults]:
@@ -181,5 +212,7 @@ class Plan:
             lines += [f"  {launch}" for launch in program.launches]
             if program.gemm:
                 lines.append("  one call of cuBLAS")
+            if program.needs_mirror:
+                lines.append("  mirror: the lower triangle to the upper")
             lines.append(f"scratch: {format_bytes(self.scratch_bytes)}")
         return "\n".join(lines)

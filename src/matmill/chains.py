@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
 import operator
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
-import numpy as np
 from numpy.linalg import LinAlgError
 
 from matmill.api import MatmulOptions, matmul, single_out
-from matmill.arrays import as_dtype, foreign, library_of, stream_handle
-from matmill.arrays.meaning import check_integers_kept, in_subclass
-from matmill.arrays.numpy_arrays import NUMPY
-from matmill.dtypes import DType, is_integer, result_dtype
+from matmill.arrays import as_dtype
+from matmill.arrays.meaning import in_subclass
+from matmill.arrays.operations import as_array, dtype_of, identity, on_stream, ones
+from matmill.dtypes import DType, common_dtype, is_integer
 from matmill.planner import find_strategy
-from matmill.problem import Shape
-
-_PROTOCOLS = ("__dlpack__", "__array_namespace__", "__array_function__")
+from matmill.problem import Shape, broadcast
 
 
 def matrix_power(a: Any, n: int, *, out: Any = None, **options: Unpack[MatmulOptions]) -> Any:
@@ -31,7 +26,9 @@ def matrix_power(a: Any, n: int, *, out: Any = None, **options: Unpack[MatmulOpt
     The options are `matmul`'s. `out`, `alpha` and `beta` apply to the last product, and the rest
     to every one. No power above the n-th is formed.
     """
-    power = _power(_as_array(a, options), n, single_out(out), options)
+    power = _power(
+        as_array(a, is_checked=options.get("overflow") == "raise"), n, single_out(out), options
+    )
     return power if out is not None else in_subclass(power, [a])
 
 
@@ -57,25 +54,37 @@ def _power(a: Any, n: int, out: Any, options: MatmulOptions) -> Any:
 def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[MatmulOptions]) -> Any:
     """The product of two or more matrices, in the order that needs the fewest multiplications.
 
-    The first and the last may be vectors. Every product is taken in the type of the whole, so
-    integers do not depend on the order. The options are as for `matrix_power`.
+    The first and the last may be vectors, and any may be a batch. Every product is taken in the
+    type of the whole, so integers do not depend on the order. The
+    options are as for `matrix_power`.
     """
     given, out = list(arrays), single_out(out)
-    factors = [_as_array(x, options) for x in given]
+    factors = [as_array(x, is_checked=options.get("overflow") == "raise") for x in given]
     shapes = [tuple(x.shape) for x in factors]
     chain_shape(shapes)
     if options.get("dtype") is None and any(x.dtype != factors[0].dtype for x in factors):
-        options["dtype"] = chain_dtype([_dtype_of(x) for x in factors], options).name
-    rows, cols = math.prod(shapes[0][:-1]), math.prod(shapes[-1][1:])
-    cuts = _cheapest_cuts([rows, *(shape[-1] for shape in shapes[:-1]), cols])
+        options["dtype"] = chain_dtype([dtype_of(x) for x in factors], options).name
+    # A vector's product with a batch would pass for a matrix, so there it becomes one itself.
+    is_batched = any(len(shape) > 2 for shape in shapes)
+    has_row, has_column = (is_batched and len(shapes[end]) == 1 for end in (0, -1))
+    factors[0] = factors[0][None, :] if has_row else factors[0]
+    factors[-1] = factors[-1][:, None] if has_column else factors[-1]
+    rows, cols = math.prod(shapes[0][-2:-1]), math.prod(shapes[-1][1:][-1:])
+    sides = [rows, *(shape[-1] for shape in shapes[:-1]), cols]
+    cuts = _cheapest_cuts(sides, [shape[:-2] for shape in shapes])
     *earlier, (_, last_cut, _) = _steps(cuts, 0, len(factors))
     runs = dict(enumerate(factors))  # Each run's product, by its first factor.
     inner = _inner_options(out, options)
     for start, cut, stop in earlier:
         name = f"the product of arrays {start} to {stop - 1}"
         runs[start] = _inner_product(name, runs[start], runs.pop(cut), inner)
-    product = matmul(runs[0], runs[last_cut], out, **options)
-    return product if out is not None else in_subclass(product, given)
+    if not (has_row or has_column):
+        product = matmul(runs[0], runs[last_cut], out, **options)
+        return product if out is not None else in_subclass(product, given)
+    added = (..., *(None if x else slice(None) for x in (has_row, has_column)))
+    product = matmul(runs[0], runs[last_cut], out if out is None else out[added], **options)
+    dropped = (..., *(0 if x else slice(None) for x in (has_row, has_column)))
+    return out if out is not None else in_subclass(product[dropped], given)
 
 
 def check_square(shape: Shape) -> None:
@@ -94,38 +103,45 @@ def chain_shape(shapes: Sequence[Shape]) -> Shape:
     if len(shapes) < 2:
         raise ValueError("Expecting at least two arrays.")
     for index, shape in enumerate(shapes):
-        if len(shape) != 2 and not (len(shape) == 1 and index in (0, len(shapes) - 1)):
+        if len(shape) < 2 and not (len(shape) == 1 and index in (0, len(shapes) - 1)):
             raise LinAlgError(
-                f"{len(shape)}-dimensional array given. Array must be two-dimensional, or a vector "
-                f"at either end, and array {index} has shape {shape}"
+                f"{len(shape)}-dimensional array given. Array must be at least two-dimensional, "
+                f"or a vector at either end, and array {index} has shape {shape}"
             )
     for index, (left, right) in enumerate(itertools.pairwise(shapes)):
-        if left[-1] != right[0] and not math.isnan(left[-1] + right[0]):  # Dask may not know.
+        inner = right[-2:][0]
+        if left[-1] != inner and not math.isnan(left[-1] + inner):  # Dask may not know.
             raise ValueError(
                 f"shapes {left} and {right} not aligned, of arrays {index} and {index + 1}: "
-                f"a second shape of {(left[-1], *right[1:])} would fit"
+                f"a second shape of {(*right[:-2], left[-1], *right[-2:][1:])} would fit"
             )
-    return shapes[0][:-1] + shapes[-1][1:]
+    batch: Shape = ()
+    for index, shape in enumerate(shapes):
+        if (joined := broadcast(batch, shape[:-2])) is None:
+            raise ValueError(
+                f"operands could not be broadcast together: array {index} has shape {shape}, and "
+                f"a batch of {batch} would fit those before it"
+            )
+        batch = joined
+    return batch + shapes[0][-2:-1] + shapes[-1][1:][-1:]
 
 
 def chain_dtype(dtypes: Sequence[DType], options: MatmulOptions) -> DType:
     is_exact = options.get("modulus") is not None or options.get("overflow") == "raise"
-    floats_first = sorted(dtypes, key=is_integer)  # Else the type would depend on the order.
-    common = functools.reduce(
-        lambda x, y: result_dtype(x, y, None, None, "same_kind"), floats_first
-    )
-    is_rounded = all(map(is_integer, dtypes)) and not is_integer(common)  # uint64 and a signed type
-    return np.dtype(np.int64) if is_exact and is_rounded else common
+    return common_dtype(dtypes, is_exact)
 
 
-def _cheapest_cuts(sides: Sequence[int]) -> dict[tuple[int, int], int]:
+def _cheapest_cuts(sides: Sequence[int], batches: Sequence[Shape]) -> dict[tuple[int, int], int]:
     """Where to cut each run of factors, the i-th of which is `sides[i]` × `sides[i + 1]`."""
     costs, cuts = {(start, start + 1): 0 for start in range(len(sides) - 1)}, {}
     for length in range(2, len(sides)):
         for start, stop in enumerate(range(length, len(sides))):
+            count = math.prod(
+                functools.reduce(lambda x, y: broadcast(x, y) or (), batches[start:stop])
+            )
             for cut in range(start + 1, stop):
                 cost = costs[start, cut] + costs[cut, stop]
-                cost += sides[start] * sides[cut] * sides[stop]
+                cost += count * sides[start] * sides[cut] * sides[stop]
                 # Ties go from left to right, and so do sizes that Dask does not know.
                 if not cost > costs.get((start, stop), cost):
                     costs[start, stop], cuts[start, stop] = cost, cut
@@ -143,7 +159,7 @@ def _steps(cuts: dict[tuple[int, int], int], start: int, stop: int) -> list[tupl
 def _inner_options(out: Any, options: MatmulOptions) -> MatmulOptions:
     inner: MatmulOptions = {**options, "alpha": 1, "beta": 0}
     if options.get("modulus") is not None and hasattr(out, "dtype"):
-        inner["dtype"] = _dtype_of(out).name  # It may be all that is wide enough for a residue.
+        inner["dtype"] = dtype_of(out).name  # It may be all that is wide enough for a residue.
     return inner
 
 
@@ -160,12 +176,12 @@ def _copied(a: Any, out: Any, options: MatmulOptions) -> Any:
     copy = getattr(a, "clone", None) or getattr(a, "copy", None)
     if copy and out is None and not options and hasattr(a, "clone"):
         return copy()  # torch.compile can trace this much.
-    dtype, asked = _dtype_of(a), as_dtype(options.get("dtype"))
+    dtype, asked = dtype_of(a), as_dtype(options.get("dtype"))
     is_kept = options.get("alpha", 1) == 1 and options.get("beta", 0) == 0
     is_kept &= not is_integer(dtype) and (asked is None or asked == dtype)
     if not (copy and is_kept and (out is None or isinstance(out, type(a)))):
         return _times_one(a, False, out, options)
-    with _on_stream(a, options.get("stream")):
+    with on_stream(a, options.get("stream")):
         exact = copy()
         _times_one(a, False, out, options)  # For its checks of the options and of out.
         if out is not None and out.dtype == a.dtype:
@@ -175,9 +191,9 @@ def _copied(a: Any, out: Any, options: MatmulOptions) -> Any:
 
 def _times_one(a: Any, as_identity: bool, out: Any, options: MatmulOptions) -> Any:
     """Each element by itself, so that every option holds and an Inf spoils no neighbour."""
-    with _on_stream(a, options.get("stream")):
-        one = _identity(a, (1, 1))[0, :]
-        source = _identity(a, tuple(a.shape)) if as_identity else a
+    with on_stream(a, options.get("stream")):
+        one = ones(a, (1,))
+        source = identity(a, tuple(a.shape)) if as_identity else a
         if as_identity and getattr(a, "requires_grad", False):  # Its gradient is zero, not lost.
             source = source.where(one.bool(), a)
     find_strategy(options.get("strategy"))  # It must exist, but need not suit a copy.
@@ -185,44 +201,3 @@ def _times_one(a: Any, as_identity: bool, out: Any, options: MatmulOptions) -> A
     if unforced.get("precision") == "high":
         unforced["precision"] = "highest"
     return matmul(source[..., None], one, out, **unforced)
-
-
-def _identity(like: Any, shape: Shape) -> Any:
-    """Identity matrices of `like`'s library, type and device, which share their memory."""
-    side = shape[-1]
-    if (torch := sys.modules.get("torch")) and isinstance(like, torch.Tensor):
-        # PyTorch has no `eye` for wide unsigned types.
-        return torch.eye(side, dtype=torch.bool, device=like.device).to(like.dtype).expand(shape)
-    if (cupy := sys.modules.get("cupy")) and isinstance(like, cupy.ndarray):
-        with like.device:
-            return cupy.broadcast_to(cupy.eye(side, dtype=bool).astype(like.dtype), shape)
-    if hasattr(like, "__array_function__"):
-        return np.broadcast_to(np.asarray(np.eye(side, dtype=like.dtype), like=like), shape)
-    xp, device = foreign.home(like)
-    if hasattr(device, "device_set"):  # A JAX sharding, which suits only `like`'s own shape.
-        device = None
-    return xp.broadcast_to(xp.eye(side, dtype=like.dtype, device=device), shape)
-
-
-def _on_stream(array: Any, stream: Any) -> contextlib.AbstractContextManager[Any]:
-    library = None if stream is None else library_of(array)
-    if library is None or (gpu := library.gpu(array)) is None:
-        return contextlib.nullcontext()
-    return library.on_stream(stream_handle(stream), gpu)
-
-
-def _as_array(x: Any, options: MatmulOptions) -> Any:
-    """Lists, and whatever else belongs to no other library, become NumPy's."""
-    is_numpy = isinstance(x, (np.ndarray, np.generic))  # torch.compile cannot trace their union.
-    if not is_numpy and any(hasattr(type(x), name) for name in _PROTOCOLS):
-        return x
-    if options.get("overflow") == "raise":
-        check_integers_kept(x)
-    return NUMPY.plain(x)
-
-
-def _dtype_of(array: Any) -> DType:
-    try:
-        return np.dtype(as_dtype(array.dtype))
-    except TypeError:  # A library with type objects of its own.
-        return foreign.view(array).spec.dtype

@@ -6,8 +6,9 @@ load: it registers thousands of promotion rules, and NumPy compares each with al
 
 from __future__ import annotations
 
+import functools
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -101,6 +102,16 @@ def result_dtype(
     if out is not None:
         _check_cast("output", result, out, casting)
     return result
+
+
+def common_dtype(dtypes: Sequence[DType], is_exact: bool) -> DType:
+    """Of several factors. Where the result `is_exact`, uint64 with a signed type gives int64."""
+    floats_first = sorted(dtypes, key=is_integer)  # Else the type would depend on the order.
+    common = functools.reduce(
+        lambda x, y: result_dtype(x, y, None, None, "same_kind"), floats_first
+    )
+    is_rounded = all(map(is_integer, dtypes)) and not is_integer(common)
+    return np.dtype(np.int64) if is_exact and is_rounded else common
 
 
 def _check_cast(what: str, source: DType, target: DType, casting: Casting) -> None:

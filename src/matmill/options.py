@@ -24,6 +24,7 @@ Given: TypeAlias = tuple[Any, ...]  # A value for each of the KEYWORDS, as the c
 LEAST_BUDGET = 64 << 10  # Less is a mistake of units, and would make for millions of panels.
 
 _UNSCALED = False, False
+_USUAL = "same_kind", "wrap", "highest"
 _TEXT = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?)b?|b?)\s*")
 
 
@@ -39,6 +40,8 @@ class Options(NamedTuple):
     device: str | None = None
     strategy: Strategy | None = None
     memory_limit: int | None = None
+    is_invariant: bool = False
+    is_gram: bool = False  # No keyword: the operands' addresses have shown it.
     has_alpha: bool = False
     has_beta: bool = False
 
@@ -57,13 +60,14 @@ KEYWORDS = (
     "device",
     "strategy",
     "memory_limit",
+    "batch_invariant",
 )
 
 
 def parse_options(given: Given, scalars: Scalars) -> Options:
-    dtype, casting, modulus, overflow, precision, device, strategy, limit = given
+    dtype, casting, modulus, overflow, precision, device, strategy, limit, invariant = given
     has_no_others = scalars is dtype is modulus is device is strategy is limit is None
-    if has_no_others and (casting, overflow, precision) == ("same_kind", "wrap", "highest"):
+    if has_no_others and invariant is False and (casting, overflow, precision) == _USUAL:
         return DEFAULTS
     try:
         return _parse(*given) if scalars is None else with_scaling(_parse(*given), scalars)
@@ -86,7 +90,10 @@ def _parse(
     device: Any,
     strategy: Any,
     memory_limit: Any,
+    batch_invariant: Any,
 ) -> Options:
+    if not isinstance(batch_invariant, (bool, np.bool_)):
+        raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
     if overflow not in ("wrap", "raise"):
         raise ValueError(f"unknown overflow {overflow!r}: use 'wrap' or 'raise'")
     if precision not in ("highest", "high"):
@@ -103,6 +110,7 @@ def _parse(
         None if device is None else check_name(device),
         find_strategy(strategy),
         parse_budget(memory_limit),
+        bool(batch_invariant),
     )
 
 

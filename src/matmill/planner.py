@@ -16,8 +16,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from matmill import strategies
 from matmill.cpu.compiled import CompiledStrategy
-from matmill.dtypes import DType, is_device_dtype
+from matmill.dtypes import HALVES, DType, is_device_dtype, is_integer
 from matmill.errors import format_bytes
+from matmill.kernels.mirror import mirror_launch
 from matmill.kernels.spec import Sizes, Spec, sizes_of, spec_of
 from matmill.kernels.tuned import (
     Candidate,
@@ -28,9 +29,9 @@ from matmill.kernels.tuned import (
     host_seconds,
 )
 from matmill.panels import OUT, A, B, Panels
-from matmill.problem import ALWAYS_ALLOWED_SCRATCH, Matrices, Problem, Shape, alignment_of
+from matmill.problem import ALWAYS_ALLOWED_SCRATCH, ORDINARY, Matrices, Problem, Shape, alignment_of
 from matmill.runtime.cpu import Cpu
-from matmill.runtime.program import Gpu, Kernel
+from matmill.runtime.program import Gpu, Kernel, Launch
 from matmill.strategy import (
     ClassicStrategy,
     CpuStrategy,
@@ -46,6 +47,7 @@ _NARROWEST_PANEL = 256  # Below this, packing the other operand again costs more
 _NEARBY_FACTORS = [2.0 ** (sign * power) for power in range(1, 9) for sign in (1, -1)]
 _NUMPY: CpuStrategy = strategies.NumPy()
 _WITHOUT_KERNELS = _NUMPY, strategies.Blas()
+_UNSPLIT_WGMMA, _UNSPLIT_GENERAL = strategies.Wgmma(splits=1), strategies.General(splits=1)
 _TUNED = [x for x in strategies.AUTOMATIC if isinstance(x, TunedStrategy)]
 
 
@@ -64,6 +66,13 @@ class Choice(Generic[S]):
     panels: tuple[Panel, ...] = ()
     scratch_bytes: int = 0
     others: tuple[tuple[str, float | str], ...] = ()  # From a search: each estimate or refusal.
+
+    def mirror(self, gpu: Gpu) -> Launch | None:
+        """The launch that must follow the panels of a Gram product, if any."""
+        p = self.problem
+        is_cut = p.structure.is_gram and len(self.panels) > 1 and not is_integer(p.dtype)
+        is_needed = is_cut or any(panel.program.needs_mirror for panel in self.panels)
+        return mirror_launch(p.folded(), gpu) if is_needed else None
 
 
 def find_strategy(given: str | Strategy | None) -> Strategy | None:
@@ -96,6 +105,9 @@ def search_for_cpu(
     """`why_not_compiled` rules out the strategies that need a kernel."""
     if forced is not None and not isinstance(forced, CpuStrategy):
         raise ValueError(f"strategy {forced.name!r} needs device='cuda' or device='emulator'")
+    if problem.structure.is_invariant:  # For other types, NumPy's plain loop is.
+        dtypes = problem.a.dtype, problem.b.dtype, problem.dtype
+        forced = strategies.CpuPacked() if all(map(is_device_dtype, dtypes)) else _NUMPY
     if not problem.multiplications:  # Only zeros to write, which no strategy need know about.
         return Choice(problem, forced or strategies.NumPy(), 0.0)
 
@@ -110,6 +122,8 @@ def search_for_cpu(
 
 
 def choose_for_gpu(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[KernelStrategy]:
+    if problem.structure.is_invariant:
+        forced = _invariant_strategy(problem, gpu)
     if problem.k and problem.m and problem.n and problem.count:
         p = problem.folded()
         if best := pick(spec_of(p, gpu), sizes_of(p), forced):
@@ -122,6 +136,15 @@ def choose_for_gpu(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choic
             if is_small or scratch <= p.scratch_limit:
                 return Choice(problem, best.strategy, best.call_seconds, (Panel(program),), scratch)
     return search(problem, gpu, forced)
+
+
+def _invariant_strategy(problem: Problem, gpu: Gpu) -> TunedStrategy:
+    """One for each type and card, in all of whose kernels a sum takes the same steps."""
+    a, b = problem.a.dtype, problem.b.dtype
+    has_one_plane = problem.dtype in HALVES or (problem.is_of_halves and a == b)
+    if gpu.capability == (9, 0) and (has_one_plane or problem.allows_tf32):
+        return _UNSPLIT_WGMMA
+    return _UNSPLIT_GENERAL
 
 
 @functools.lru_cache(1024)
@@ -140,7 +163,7 @@ def plan(spec: Spec, forced: Strategy | None) -> list[tuple[TunedStrategy, Famil
 def pick(spec: Spec, sizes: Sizes, forced: Strategy | None) -> Candidate | None:
     """The cheapest candidate. What could not be cheaper than the best so far is not estimated."""
     least, best = math.inf, None
-    multiplications = sizes.m * sizes.n * sizes.k * sizes.matrices
+    multiplications = sizes.m * sizes.n * sizes.k * sizes.matrices >> spec.structure.is_gram
     host, families = host_seconds(spec.gpu.rates, 1), plan(spec, forced)
     bounds = [
         (x.handicap + call_seconds(host, multiplications * x.multiply_seconds), index)
@@ -157,14 +180,16 @@ def pick(spec: Spec, sizes: Sizes, forced: Strategy | None) -> Candidate | None:
         for variant in variants:
             if handicap + multiplications * variant.cost.multiply_seconds >= least:
                 continue
-            for call, device, splits in variant.cost.estimates(sizes):
+            for call, device, splits in variant.estimates(spec, sizes):
                 if call + handicap < least:
                     least, best = call + handicap, (device, splits, variant, strategy, handicap)
-    return best and Candidate(least, *best)
+    return best and Candidate(least, *best, spec)
 
 
 def kernels_nearby(problem: Problem, gpu: Gpu) -> Iterator[Kernel]:
     """Those of the same spec at other sizes, likeliest first. M is what changes most often."""
+    if problem.structure is not ORDINARY:
+        return
     p, found = problem.folded(), []
     spec = spec_of(p, gpu)
     for axes, factor in itertools.product(("m", "n", "k", "mn", "mk", "mnk"), _NEARBY_FACTORS):
@@ -188,10 +213,14 @@ def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[Kernel
         return Choice(problem, forced or strategies.General(), 0.0)
     if problem.k == 0:  # Only zeros to write, which no other strategy need know about.
         forced = strategies.General()
+    elif problem.structure.is_invariant:
+        forced = _invariant_strategy(problem, gpu)
 
     def cost(strategy: KernelStrategy) -> Choice[KernelStrategy]:
         if problem.modulus and isinstance(strategy, ClassicStrategy):
             raise UnsuitableError("it takes no modulus")
+        if problem.structure.is_indivisible and isinstance(strategy, ClassicStrategy):
+            raise UnsuitableError("it takes no groups")
         panels = _in_panels(strategy, problem, gpu)
         seconds = sum(_call_seconds(panel.program, gpu) for panel in panels)
         if isinstance(strategy, TunedStrategy):
@@ -200,11 +229,11 @@ def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[Kernel
         return Choice(problem, strategy, seconds, panels, scratch)
 
     known: list[KernelStrategy] = list(_TUNED)
-    if problem.memory_limit is not None and forced is None:
+    if (problem.memory_limit is not None or problem.structure.is_indivisible) and forced is None:
         try:
             return _cheapest(known, cost)
         except ValueError:  # This one needs no scratch at all.
-            known = [strategies.General(splits=1)]
+            known = [_UNSPLIT_GENERAL]
     return _cheapest(known if forced is None else [forced], cost)
 
 
@@ -291,8 +320,10 @@ def _in_panels(strategy: KernelStrategy, problem: Problem, gpu: Gpu) -> tuple[Pa
         return max(program(panels, sizes).scratch_bytes for sizes in panels.distinct_sizes())
 
     weights = problem.a.dtype.itemsize, problem.b.dtype.itemsize, 0
-    shortest = _NARROWEST_PANEL, _NARROWEST_PANEL, math.inf
-    panels = Panels.of(problem).within(limit, scratch, weights, shortest)
+    narrowest = 1 if problem.structure.is_invariant else _NARROWEST_PANEL  # It has no other way.
+    panels = Panels.of(problem)
+    if not problem.structure.is_indivisible:
+        panels = panels.within(limit, scratch, weights, (narrowest, narrowest, math.inf))
     if scratch(panels) > limit:
         raise _over_limit(limit)
 

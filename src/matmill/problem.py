@@ -10,11 +10,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from matmill.dtypes import FLOAT32, HALVES, WIDE, DType, accumulator
 
 Shape: TypeAlias = tuple[int, ...]
+Nest: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of axes that count as one.
 
 VECTOR_BYTES = 16  # The widest load that a GPU thread has; finer alignment changes no plan.
 SECTOR_BYTES = 32  # The least that a GPU reads or writes.
@@ -44,6 +45,16 @@ def dense_strides(shape: Sequence[int], unit: int = 1) -> Shape:
     return strides
 
 
+def joined_axes(shape: Sequence[int], strides: Sequence[int]) -> Nest:
+    """The fewest axes that walk the same way. There is at least one."""
+    axes: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size != 1:
+            is_joined = axes and axes[-1][1] == size * stride
+            axes.append((size * axes.pop()[0] if is_joined else size, stride))
+    return tuple(axes) or ((1, 0),)
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class ArraySpec:
     """An array without its values. Strides and alignment are in bytes."""
@@ -52,6 +63,7 @@ class ArraySpec:
     strides: Shape
     dtype: DType
     alignment: int = VECTOR_BYTES
+    is_conjugated: bool = False  # Its values are the conjugates of what its memory holds.
 
     @classmethod
     def dense(cls, shape: Shape, dtype: DType) -> ArraySpec:
@@ -135,6 +147,34 @@ class Matrices:
         return not self.row_stride or 0 < abs(self.col_stride) <= abs(self.row_stride)
 
 
+class Structure(NamedTuple):
+    """What sets a product apart from an ordinary one. Each pair is for `a` and for `b`."""
+
+    conjugates: tuple[bool, bool] = (False, False)
+    is_gram: bool = False  # Their memories are each other's transposes.
+    is_invariant: bool = False  # The order of summing may depend only on K and the types.
+    #: "m" or "k". Each matrix of the batch then takes only its group's part of that axis.
+    ragged: str = ""
+    offset_type: str = "int32"  # Of the groups' ends.
+    #: Of the lines and of K, for an operand whose own strides are then only those of a dense copy.
+    nests: tuple[tuple[Nest, Nest] | None, tuple[Nest, Nest] | None] = (None, None)
+
+    @property
+    def is_hermitian(self) -> bool:
+        return self.is_gram and self.conjugates[0] != self.conjugates[1]
+
+    @property
+    def is_indivisible(self) -> bool:
+        """Whether strides alone do not say where a part of it lies."""
+        return bool(self.ragged) or any(self.nests)
+
+    def swapped(self) -> Structure:
+        return self._replace(conjugates=self.conjugates[::-1], nests=self.nests[::-1])
+
+
+ORDINARY = Structure()
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class Problem:
     """`out = alpha * (a @ b) + beta * out`, over a batch of at least one axis."""
@@ -149,6 +189,7 @@ class Problem:
     modulus: int = 0  # If not 0, the operands are not cast, and the true value is reduced by it.
     swapped: bool = False  # `a` lies at the caller's second operand, and `b` at the first.
     memory_limit: int | None = None
+    structure: Structure = ORDINARY
     m: int = field(init=False, compare=False)
     n: int = field(init=False, compare=False)
     k: int = field(init=False, compare=False)
@@ -172,7 +213,7 @@ class Problem:
 
     @property
     def multiplications(self) -> int:
-        return self.count * self.m * self.n * self.k
+        return (1 if self.structure.ragged else self.count) * self.m * self.n * self.k
 
     @property
     def stored_bytes(self) -> int:
@@ -186,9 +227,14 @@ class Problem:
 
     def over(self, a: Matrices, b: Matrices, out: Matrices, *, swaps: bool = False) -> Problem:
         """The same arithmetic on other matrices."""
+        structure = self.structure
+        if structure is not ORDINARY:
+            structure = structure.swapped() if swaps else structure
+            if (out.rows, out.cols) != (self.m, self.n):
+                structure = structure._replace(is_gram=False)
         return Problem(
             a, b, out, self.dtype, self.has_alpha, self.has_beta, self.allows_tf32, self.modulus,
-            self.swapped != swaps, self.memory_limit,
+            self.swapped != swaps, self.memory_limit, structure,
         )  # fmt: skip
 
     def transposed(self) -> Problem:
@@ -200,9 +246,13 @@ class Problem:
 
         Matrices that share an operand and follow each other row on row are one tall matrix.
         """
-        p = self
+        p, structure = self, self.structure
+        if structure is not ORDINARY and structure.is_indivisible:
+            return p
         if 0 in p.b.batch_strides and p.count > 1:
             p = _fold_rows(p)
+        if structure.is_invariant:  # Swapping the operands can change how a sum is rounded.
+            return p
         if 0 in p.a.batch_strides and p.count > 1:
             p = _fold_rows(p.transposed()).transposed()
         return p if p.n == 1 or p.out.is_row_major else p.transposed()
@@ -255,7 +305,7 @@ def result_shape(a: Shape, b: Shape, out: Shape | None = None) -> Shape:
             f"signature {_SIGNATURE} (size {inner} is different from {a[-1]}): shapes {a} and "
             f"{b}; a second operand of shape {fitting} would fit"
         )
-    batch = _broadcast(a[:-2], b[:-2])
+    batch = broadcast(a[:-2], b[:-2])
     if batch is None:
         raise ValueError(
             f"matmul: operands could not be broadcast together with shapes {a} and {b}: before "
@@ -269,7 +319,7 @@ def result_shape(a: Shape, b: Shape, out: Shape | None = None) -> Shape:
         fault = "Output operand 0 does not have enough dimensions"
     elif out[split:] != core:
         fault = "Output operand 0 has a mismatch in its core dimension"
-    elif _broadcast(batch, out[:split]) != (1,) * (len(batch) - split) + out[:split]:
+    elif broadcast(batch, out[:split]) != (1,) * (len(batch) - split) + out[:split]:
         fault = "operands could not be broadcast together with a non-broadcastable output"
     else:
         return out
@@ -278,7 +328,7 @@ def result_shape(a: Shape, b: Shape, out: Shape | None = None) -> Shape:
     )
 
 
-def _broadcast(a: Shape, b: Shape) -> Shape | None:
+def broadcast(a: Shape, b: Shape) -> Shape | None:
     if a == b or not (a and b):
         return a or b
     rank = max(len(a), len(b))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from matmill.cpu.blas import Blas
 from matmill.cpu.numpy_matmul import NumPy
+from matmill.cpu.packed import CpuPacked
 from matmill.cpu.skinny import CpuSkinny
 from matmill.cpu.tiny import CpuTiny
 from matmill.kernels.general import General
@@ -42,6 +43,7 @@ __all__ = [
     "Blas",
     "Coarsened",
     "Composite",
+    "CpuPacked",
     "CpuSkinny",
     "CpuTiny",
     "Cublas",
@@ -70,6 +72,7 @@ AUTOMATIC: tuple[Strategy, ...] = (
     Blas(),
     CpuTiny(),
     CpuSkinny(),
+    CpuPacked(),
     General(),
     Skinny(),
     Tiny(),

@@ -49,6 +49,10 @@ class CpuStrategy(Strategy, ABC):
         `out`'s. `out` overlaps neither, and has type `dtype`, or float32 where that is a half.
         """
 
+    def _skips_upper(self, problem: Problem) -> bool:
+        """Whether `_multiply` takes `is_lower=True`, and then needs only the lower triangle."""
+        return False
+
     def _shortcut(self, problem: Problem) -> Shortcut | None:
         """`_multiply` for this problem alone, where one call can do all that `matmul` would.
 
@@ -75,6 +79,7 @@ class Program:
     scratch_bytes: int = 0
     gemm: Gemm | None = None  # Runs after the launches.
     loop: Loop | None = None
+    needs_mirror: bool = False  # Of a Gram product, only the lower triangle is final.
 
 
 class KernelStrategy(Strategy, ABC):

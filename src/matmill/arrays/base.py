@@ -37,6 +37,9 @@ class Library(ABC):
     @abstractmethod
     def spec(self, signature: Signature) -> ArraySpec: ...
 
+    def is_conjugated(self, signature: Signature) -> bool:
+        return False
+
     def describe(self, array: Any) -> ArraySpec:
         return self.spec(self.signature(array))
 

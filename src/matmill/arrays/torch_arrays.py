@@ -81,7 +81,13 @@ class TorchLibrary(Library):
 
     def spec(self, signature: Signature) -> ArraySpec:
         layout, misalignment = signature[3:]
-        return ArraySpec(layout.shape, layout.strides, layout.dtype, alignment_of(misalignment))
+        alignment = alignment_of(misalignment)
+        return ArraySpec(
+            layout.shape, layout.strides, layout.dtype, alignment, layout.is_conjugated
+        )
+
+    def is_conjugated(self, signature: Signature) -> bool:
+        return bool(signature[3].is_conjugated)
 
     def plain(self, array: Any) -> Any:
         if array.layout != torch.strided or array.is_nested:

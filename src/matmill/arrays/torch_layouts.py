@@ -33,6 +33,7 @@ class TensorLayout:
     gpu: int | None
     span: int  # The bytes from the first element to the end of the last.
     itemsize: int
+    is_conjugated: bool
 
 
 def numpy_dtype(dtype: Any) -> DType:
@@ -49,16 +50,16 @@ def gpu_of(device: Any) -> int | None:
 
 
 def layout_of(tensor: Any) -> TensorLayout:
-    return _layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return _layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
 
 
 @functools.lru_cache(16384)
-def _layout(shape: Shape, steps: Shape, theirs: Any, device: Any) -> TensorLayout:
+def _layout(shape: Shape, steps: Shape, theirs: Any, device: Any, is_conj: bool) -> TensorLayout:
     dtype = numpy_dtype(theirs)
     size = dtype.itemsize
     strides = tuple(map(size.__mul__, steps))
     return TensorLayout(
-        tuple(shape), strides, dtype, gpu_of(device), span(shape, steps) * size, size
+        tuple(shape), strides, dtype, gpu_of(device), span(shape, steps) * size, size, is_conj
     )
 
 
@@ -74,7 +75,7 @@ def learn_layout(
     """Adds it to those that were `seen_with` its shape. None unless the tensor is plain."""
     if not (tensor.is_cuda or tensor.is_cpu) or tensor.dtype not in _FROM_TORCH:
         return None
-    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_neg():
         return None
     # Zero tensors and wrappers have no memory. A guard tells them from a tensor that has.
     if (

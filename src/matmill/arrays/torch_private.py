@@ -47,6 +47,8 @@ _dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
 is_in_torch_func = _find("_C._are_functorch_transforms_active")
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
 set_forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled")
+destroy_library = _find("library.Library._destroy")
+_DispatchKey, _keys_after = _find("_C.DispatchKey"), _find("_C._dispatch_keyset_full_after")
 _transforms = _find("_C._functorch.get_interpreter_stack")
 _FUNCTIONALIZE = _find("_C._functorch.TransformType.Functionalize")
 _VMAP = _find("_C._functorch.TransformType.Vmap")
@@ -77,3 +79,12 @@ def is_in_jvp() -> bool:
 def is_only_functionalized() -> bool:
     """Whether `torch.func.functionalize` is at work, with no transform that differentiates."""
     return {transform.key() for transform in _transforms() or ()} - {_VMAP} == {_FUNCTIONALIZE}
+
+
+def keys_below(key: str) -> Any:
+    return _keys_after(getattr(_DispatchKey, key))
+
+
+def redispatcher(operator: Any) -> Any:
+    """`operator.redispatch`, with no Python frame round it."""
+    return operator._handle.redispatch_boxed

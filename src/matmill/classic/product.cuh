@@ -17,7 +17,11 @@ struct Product {
     }
   }
 
-  INLINE Accumulator a(int64 row, int64 k) const { return to_factor(*rows.from(row, k).first); }
-  INLINE Accumulator b(int64 k, int64 col) const { return to_factor(*cols.from(col, k).first); }
+  INLINE Accumulator a(int64 row, int64 k) const {
+    return to_factor<A_CONJUGATED>(*rows.from(row, k).first);
+  }
+  INLINE Accumulator b(int64 k, int64 col) const {
+    return to_factor<B_CONJUGATED>(*cols.from(col, k).first);
+  }
   INLINE void store(int64 row, int64 col, Accumulator sum) const { out.store<1>(row, col, &sum); }
 };

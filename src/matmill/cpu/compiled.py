@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,6 +23,11 @@ _THREAD_SECONDS = 6e-5  # Waking one, and waiting for it.
 _SMALL_ELEMENTS = 1 << 14  # Operands this small are cast first, and so share one kernel.
 
 
+def threads_for(seconds: float, cpu: Cpu) -> int:
+    """As many as repay waking them, for work that would take one so long."""
+    return max(1, min(cpu.threads, int((seconds / _THREAD_SECONDS) ** 0.5)))
+
+
 @dataclass(frozen=True)
 class KernelWork:
     """One run of a kernel, as `items` parts that threads may take in any order."""
@@ -32,8 +38,7 @@ class KernelWork:
     seconds: float  # On one thread.
 
     def threads(self, cpu: Cpu) -> int:
-        repaid = int((self.seconds / _THREAD_SECONDS) ** 0.5)
-        return max(1, min(cpu.threads, self.items, repaid))
+        return min(threads_for(self.seconds, cpu), self.items)
 
     @functools.cached_property
     def _threads_here(self) -> int:
@@ -57,19 +62,24 @@ class KernelWork:
 class CompiledStrategy(CpuStrategy):
     """Its estimate leaves out compiling and loading: the job decides when those are repaid."""
 
+    _compile_share: ClassVar[float] = 1  # Of the time that Numba takes for a kernel.
+
     @abstractmethod
     def _arrange(self, problem: Problem) -> KernelWork:
         """Raises UnsuitableError."""
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019 (strategies are few, and hold no arrays)
     def _work(self, problem: Problem) -> KernelWork:
+        self._check_types(problem)
+        return self._arrange(problem)
+
+    def _check_types(self, problem: Problem) -> None:
         dtype = problem.dtype
         for source in (problem.a.dtype, problem.b.dtype):
             if not (is_device_dtype(source) and is_device_dtype(dtype)):
                 raise UnsuitableError("it takes no objects or long doubles")
             if not (np.can_cast(source, dtype) or (is_integer(source) and dtype.kind in "iu")):
                 raise UnsuitableError(f"it does not round {source} to {dtype}")
-        return self._arrange(problem)
 
     def _estimate(self, problem: Problem, cpu: Cpu) -> float:
         work = self._work(problem)

@@ -1,4 +1,4 @@
-"""Kernels as machine code: compiled by Numba once for each machine, then loaded without it.
+"""Kernels as machine code: compiled by Numba or its LLVM once for each machine, then loaded.
 
 Numba's own cache needs Numba imported to be read, and is safe neither from damage nor from two
 processes writing at once. So the object code goes into the cache that GPU kernels use.
@@ -16,6 +16,7 @@ from importlib import resources
 from typing import Any, TypeAlias
 
 from matmill.cpu.kernel import CpuKernel
+from matmill.cpu.lanes import INSTRUCTION_SETS
 from matmill.dtypes import FLOAT16
 from matmill.errors import DeviceError
 from matmill.runtime.cache import cached
@@ -26,7 +27,12 @@ Entry: TypeAlias = Callable[[int, int, int, int, int, int], None]
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_int64)
 _SYMBOL = "matmill_kernel"
 _PACKAGE = "matmill.cpu"
-_KERNEL_INPUTS = ("compiler.py", "kernel.py", "tiles.py")  # Beside the kernels themselves.
+_KERNEL_INPUTS = (
+    "compiler.py",
+    "kernel.py",
+    "lanes.py",
+    "tiles.py",
+)  # Beside the kernels themselves.
 
 _loaded: dict[CpuKernel, tuple[Entry, Any]] = {}  # With the engine that owns each one's code.
 _lock = threading.Lock()
@@ -58,16 +64,28 @@ def _link(kernel: CpuKernel) -> tuple[Entry, Any]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    features = llvm.get_host_cpu_features().flatten()
+    features = _masked(llvm.get_host_cpu_features(), kernel.instructions).flatten()
     if FLOAT16 in (kernel.a, kernel.b, kernel.out) and not _converts_float16(triple, features):
         raise RuntimeError("this CPU has no float16 instructions")
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, 3, jit=True)
     recipe = (repr(kernel), llvmlite.__version__, triple, cpu, features, *_sources())
-    code = cached(recipe, lambda: _compile(kernel, machine))
+    code = cached(
+        recipe, lambda: (_compile_vectors if kernel.instructions else _compile)(kernel, machine)
+    )
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return _PROTOTYPE(engine.get_function_address(_SYMBOL)), engine
+
+
+def _masked(features: Any, instructions: str) -> Any:
+    """Without the wider vectors and the dot products that an instruction set lacks."""
+    if instructions and (isa := INSTRUCTION_SETS[instructions]).name != "avx512-vnni":
+        for name in features:
+            is_wider = name.startswith(("avx512", "avx10")) and isa.vector_bytes < 64
+            is_newer = "vnni" in name or name in ("avx2", "fma")
+            features[name] &= name in isa.features or not (is_wider or is_newer)
+    return features
 
 
 def _converts_float16(triple: str, features: str) -> bool:
@@ -82,6 +100,27 @@ def _sources() -> list[str]:
     return sorted(file.read_text("utf-8") for file in files if file.name.endswith(".py"))
 
 
+def _source_of(kernel: CpuKernel) -> Any:
+    return importlib.import_module(f"{_PACKAGE}.kernels.{kernel.name.partition('.')[0]}")
+
+
+def _compile_vectors(kernel: CpuKernel, machine: Any) -> bytes:
+    from llvmlite import binding as llvm
+
+    from matmill.cpu.kernels.builder import Builder
+
+    code = Builder(_SYMBOL)
+    _source_of(kernel).write(code, kernel)
+    code.ret_void()
+    # Windows grows a stack only a page at a time.
+    text = str(code.module).replace("\n{\n", ' "probe-stack"="inline-asm"\n{\n', 1)
+    module, passes = llvm.parse_assembly(text), llvm.create_new_module_pass_manager()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+    return bytes(machine.emit_object(module))
+
+
 def _compile(kernel: CpuKernel, machine: Any) -> bytes:
     import numba
     from llvmlite import binding as llvm
@@ -90,7 +129,7 @@ def _compile(kernel: CpuKernel, machine: Any) -> bytes:
 
     elements = [numba.from_dtype(stored_type(t)) for t in (kernel.a, kernel.b, kernel.out)]
     pointers = map(numba.types.CPointer, (*elements, numba.int64))
-    source = importlib.import_module(f"{_PACKAGE}.kernels.{kernel.name.partition('.')[0]}")
+    source = _source_of(kernel)
     signature = numba.void(*pointers, numba.int64, numba.int64)
     compiled = numba.cfunc(signature, error_model="numpy", forceinline=True)(source.build(kernel))
 

@@ -48,6 +48,7 @@ class CpuKernel:
     dtype: DType
     out: DType
     pinned: RunSizes[int | None] = NOTHING_PINNED
+    instructions: str = ""  # Of a kernel that is written in vectors: see lanes.py.
 
 
 def sizes_of(problem: Problem) -> RunSizes[int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from matmill.cpu.lanes import InstructionSet, Lanes
 from matmill.dtypes import FLOAT16, HALVES, DType
-from matmill.problem import Matrices, Problem
+from matmill.problem import Matrices, Problem, ceil_div, round_up
 from matmill.runtime.cpu import Cpu
 
 NUMPY_CALL = 1e-6
@@ -20,6 +21,9 @@ _FLOAT16_CAST = 2e-9  # NumPy converts these one at a time.
 _BLAS_CALL = 7e-8  # For each matrix of a batch.
 _BLAS_GRAIN = 1 << 18  # The multiplications for which BLAS starts another thread.
 _LOOP_MULTIPLY = {"O": PYTHON_MULTIPLY, "f": 1e-9, "c": 2e-9}
+_PACKED_CALL = 6e-5
+_PACKED_TILE = 4e-8  # Starting a register tile, and storing it.
+_PACKED_WORD = 3e-10
 _CACHE_BYTES = 1 << 20
 _STREAMS = 16  # Places in memory that the prefetcher follows at once.
 
@@ -77,3 +81,25 @@ def vector_seconds(dtype: DType) -> float:
         return 4e-12
     size = 5 if dtype in HALVES else max(dtype.itemsize, 2)
     return size * (2.5e-11 if dtype.kind == "c" else 9e-12)
+
+
+def micro_kernel_seconds(
+    count: int, m: int, n: int, words: int, lanes: Lanes, isa: InstructionSet
+) -> float:
+    """On one thread."""
+    cols = isa.cols(lanes)
+    products = isa.rows * cols * words * lanes.instructions
+    each = _PACKED_TILE + products * _FLOAT32_MULTIPLY * lanes.word.itemsize / 4
+    return count * ceil_div(m, isa.rows) * ceil_div(n, cols) * each
+
+
+def packed_seconds(p: Problem, lanes: Lanes, isa: InstructionSet) -> float:
+    """On one thread, with the packing."""
+    parts = 2 if p.dtype.kind == "c" else 1
+    n, words = p.n * parts, ceil_div(p.k * parts, lanes.per_word)
+    seconds = _PACKED_CALL + micro_kernel_seconds(p.count, p.m, n, words, lanes, isa)
+    for x, lines, width in ((p.a, p.m, isa.rows), (p.b.T, n, isa.cols(lanes))):
+        is_in_vectors = x.col_stride == 1 or (x.row_stride == 1 and lines >= width)
+        each = _PACKED_WORD * parts**2 * (1 if is_in_vectors else 3 * lanes.per_word)
+        seconds += x.distinct * words * (lines * each + round_up(lines, width) * 4 * COPY_BYTE)
+    return seconds + memory_seconds(p.stored_bytes, 1)

@@ -13,12 +13,14 @@ from types import ModuleType
 from typing import Any
 
 from matmill import run
-from matmill.options import Given, Scalars, parse_options
-from matmill.run import each, multiply_plain
+from matmill.arrays import LIBRARIES, library_of
+from matmill.options import Given, Options, Scalars, parse_options
+from matmill.run import each, grouped, multiply_plain
 from matmill.run.each.pairs import Pairs
 
 #: A package, its array class, and the module here that is loaded once such an array appears.
-#: That has a `multiply` like that of `run`, and an `is_needed(arrays)` if it takes only some calls.
+#: That has a `multiply` and a `multiply_grouped` like those of `run`, and an
+#: `is_needed(arrays)` if it takes only some calls.
 _FRAMEWORKS: list[tuple[str, str, str]] = [
     ("torch", "Tensor", "torch_calls"),
     ("dask.array", "Array", "dask_arrays"),
@@ -32,9 +34,40 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, given: Giv
         result = multiply_plain(a, b, out, scalars, options)
         if result is not NotImplemented:
             return result
+    return _multiply_wrapped(a, b, out, scalars, stream, options)
+
+
+def multiply_with(a: Any, b: Any, out: Any, scalars: Scalars, options: Options) -> Any:
+    """The same, for options that are parsed already."""
+    result = multiply_plain(a, b, out, scalars, options)
+    return (
+        _multiply_wrapped(a, b, out, scalars, None, options) if result is NotImplemented else result
+    )
+
+
+def _multiply_wrapped(
+    a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options
+) -> Any:
     framework = _framework_for((a, b, out))
     way = framework.multiply if framework else run.multiply_unwrapped
     return way(a, b, out, scalars, stream, options)
+
+
+def multiply_grouped(
+    arrays: tuple[Any, Any, Any], out: Any, scalars: Scalars, stream: Any, given: Given
+) -> Any:
+    way = (_framework_for((*arrays, out)) or grouped).multiply_grouped
+    return way(arrays, out, scalars, stream, parse_options(given, scalars))
+
+
+def check_meaning(array: Any) -> None:
+    """Refuses what `multiply` would, for an array that other operations must touch first."""
+    if type(array) not in LIBRARIES:
+        framework = _framework_for((array,))
+        if not framework:
+            library_of(array)
+        elif hasattr(framework, "check_meaning"):
+            framework.check_meaning(array)
 
 
 def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, given: Given) -> list[Any]:
@@ -75,7 +108,12 @@ def _multiply_traced(a: Any, b: Any, out: Any, *settings: Any) -> Any:
     return _traced_by_dynamo(()).multiply(a, b, out, *settings)
 
 
+def _multiply_grouped_traced(*arguments: Any) -> Any:
+    return _traced_by_dynamo(()).multiply_grouped(*arguments)
+
+
 # torch.compile traces these stand-ins instead, and so never sees a cache. Asking whether it is
 # at work would cost every call, and its public decorators would have to import it first.
 vars(multiply)["_torchdynamo_inline"] = _multiply_traced
+vars(multiply_grouped)["_torchdynamo_inline"] = _multiply_grouped_traced
 vars(_framework_for)["_torchdynamo_inline"] = _traced_by_dynamo

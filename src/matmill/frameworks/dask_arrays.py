@@ -82,3 +82,7 @@ def _graph(a: Any, b: Any, blocks: BlockProduct) -> Any:
 
 def _unchanged(term: Any, **_: Any) -> Any:
     return term
+
+
+def multiply_grouped(*arguments: Any) -> Any:
+    raise TypeError("grouped_matmul takes no Dask arrays: compute them, or call it in map_blocks")

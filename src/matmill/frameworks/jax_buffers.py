@@ -17,10 +17,14 @@ from jax.experimental.buffer_callback import buffer_callback
 from matmill import run
 from matmill.arrays import foreign
 from matmill.arrays.foreign import View
+from matmill.arrays.numpy_arrays import NUMPY
 from matmill.options import Options, Scalars
+from matmill.planner import choose_for_gpu
 from matmill.problem import ArraySpec
+from matmill.run import grouped
 from matmill.run.views import ViewLibrary
 from matmill.runtime import gpu_index
+from matmill.runtime.cuda import open_gpu
 
 
 def on_cpu(a: Any, b: Any, *, result: ArraySpec, scalars: Scalars, options: Options) -> Any:
@@ -46,6 +50,35 @@ def on_gpu(a: Any, b: Any, *, result: ArraySpec, scalars: Scalars, options: Opti
     size = run.find_job(x, y, out, scalars, options, _XLA).choice.scratch_bytes
     scratch = jax.ShapeDtypeStruct((max(size, 1),), np.uint8)
     return buffer_callback(callback, (result, scratch))(a, b)[0]
+
+
+def grouped_on_cpu(
+    *arrays: Any, result: ArraySpec, ragged: str, scalars: Scalars, options: Options
+) -> Any:
+    def callback(context: Any, out: Any, *operands: Any) -> None:
+        *inputs, target = (foreign.view(buffer).to_numpy() for buffer in (*operands, out))
+        with _subnormals_kept():
+            grouped.run_grouped(inputs, target, scalars, options, ragged, NUMPY)
+
+    return buffer_callback(callback, result)(*arrays)
+
+
+def grouped_on_gpu(
+    *arrays: Any, result: ArraySpec, ragged: str, scalars: Scalars, options: Options
+) -> Any:
+    def callback(context: Any, outputs: Any, *operands: Any) -> None:
+        *inputs, out, scratch = map(_view, (*operands, *outputs))
+        with _XLA.on_stream(context.stream, out.gpu or 0), _lent(scratch):
+            grouped.run_grouped(inputs, out, scalars, options, ragged, _XLA)
+
+    a, b, offsets = (ArraySpec.dense(x.shape, x.dtype) for x in arrays)
+    problem = grouped.grouped_request(a, b, offsets, None, options, ragged).problem()
+    size = choose_for_gpu(
+        problem, open_gpu(gpu_index(options.device or "cuda")).gpu, options.strategy
+    ).scratch_bytes
+    return buffer_callback(callback, (result, jax.ShapeDtypeStruct((max(size, 1),), np.uint8)))(
+        *arrays
+    )[0]
 
 
 def _view(buffer: Any) -> View:

@@ -18,9 +18,10 @@ from jax.interpreters import ad, batching, mlir
 from matmill import run
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import DType, is_integer
-from matmill.frameworks import jax_buffers, jax_sharding, rules
+from matmill.frameworks import jax_buffers, jax_groups, jax_sharding, rules
 from matmill.options import Options, Scalars
 from matmill.problem import ArraySpec
+from matmill.run import grouped
 from matmill.run.operands import Operands
 from matmill.run.overflow import CheckedJob
 
@@ -28,11 +29,56 @@ _PRODUCT = Primitive("matmill_matmul")
 _move = jnp.moveaxis
 
 
-def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
+def _check_call(out: Any, stream: Any) -> None:
     if out is not None:
         raise TypeError("out= cannot be used with JAX, whose arrays never change: use the result")
     if stream is not None:
         raise TypeError("stream= cannot be used with JAX, which chooses its own: leave it out")
+
+
+def _hashed_apart(scalars: Scalars) -> Scalars:
+    """JAX finds what it has compiled by ==, and float32(0.1) == 0.1."""
+    return scalars and (scalars[0].item() if isinstance(scalars[0], np.generic) else scalars[0], 0)
+
+
+def multiply_grouped(
+    arrays: tuple[Any, Any, Any], out: Any, scalars: Scalars, stream: Any, options: Options
+) -> Any:
+    _check_call(out, stream)
+    a, b, offsets = (x if isinstance(x, jax.Array) else NUMPY.plain(x) for x in arrays)
+    x, y, ends = _specs(a, b, offsets)
+    request = grouped.grouped_request(x, y, ends, None, options, "m")
+    for name, spec in (("the result", request.out), ("a", x), ("b", y)):
+        _check_not_narrowed(name, spec.dtype)
+    if scalars:
+        request.check_scalars(scalars)
+    is_on_host = not isinstance(offsets, jax.Array) or (
+        not isinstance(offsets, jax.core.Tracer)
+        and all(z.platform == "cpu" for z in offsets.devices())
+    )
+    if is_on_host:  # XLA would turn the ValueError into an error of its own.
+        grouped.check_offsets(np.asarray(offsets), a.shape[0])
+    if request.is_checked:
+        if any(isinstance(z, jax.core.Tracer) for z in arrays):
+            raise rules.cannot_trace_overflow()
+        operands = Operands([_on_one_device(z) for z in (a, b, offsets)], ())
+        with operands.opened(None) as plain:  # Outside XLA, for the same reason.
+            grouped.run_grouped(plain, None, scalars, options, "m", operands.lead)
+        options = options.cast_to(request.dtype)._replace(checks_overflow=False)
+    if is_integer(request.dtype):
+        a, b = jax.lax.stop_gradient((a, b))
+    return jax_groups.PRODUCT.bind(
+        jnp.asarray(a),
+        jnp.asarray(b),
+        jnp.asarray(offsets),
+        scalars=_hashed_apart(scalars),
+        options=options,
+        ragged="m",
+    )
+
+
+def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
+    _check_call(out, stream)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in (a, b))
     if not is_traced and not (isinstance(a, jax.Array) and isinstance(b, jax.Array)):
         # It refuses different devices, where JAX would copy between them.
@@ -48,10 +94,9 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
         options = options.cast_to(request.dtype)._replace(checks_overflow=False)
     if is_traced and is_integer(request.out.dtype):
         a, b = jax.lax.stop_gradient((a, b))
-    if scalars:  # JAX finds what it has compiled by ==, and float32(0.1) == 0.1.
-        alpha = scalars[0]
-        scalars = alpha.item() if isinstance(alpha, np.generic) else alpha, 0
-    return (_product if is_traced else _eagerly)(a, b, scalars=scalars, options=options)
+    return (_product if is_traced else _eagerly)(
+        a, b, scalars=_hashed_apart(scalars), options=options
+    )
 
 
 def _product(a: Any, b: Any, **settings: Any) -> Any:
@@ -110,12 +155,12 @@ def _transpose(gradient: Any, a: Any, b: Any, *, scalars: Scalars, options: Opti
     options = rules.for_gradients(options, gradient.dtype)
     times = functools.partial(_product, scalars=scalars, options=options)
     if ad.is_undefined_primal(a):
-        return _cast(rules.gradient_of_a(_move, times, gradient, a.aval.shape, b), a.aval), None
-    return None, _cast(rules.gradient_of_b(_move, times, gradient, a, b.aval.shape), b.aval)
-
-
-def _cast(gradient: Any, like: Any) -> Any:
-    return (gradient if like.dtype.kind == "c" else gradient.real).astype(like.dtype)
+        return jax_groups.cast_gradient(
+            rules.gradient_of_a(_move, times, gradient, a.aval.shape, b), a.aval
+        ), None
+    return None, jax_groups.cast_gradient(
+        rules.gradient_of_b(_move, times, gradient, a, b.aval.shape), b.aval
+    )
 
 
 def _map(operands: Any, axes: Any, **settings: Any) -> tuple[Any, int]:

@@ -16,6 +16,7 @@ from matmill.problem import ArraySpec, Shape, result_shape
 from matmill.run.job import Request, make_request
 
 Product: TypeAlias = Callable[[Any, Any], Any]
+GroupedProduct: TypeAlias = Callable[[Any, Any, str], Any]  # With its ragged axis.
 Move: TypeAlias = Callable[[Any, Any, Any], Any]
 
 
@@ -97,3 +98,11 @@ def mapped(move: Move, product: Product, a: Any, b: Any, axes: Sequence[int | No
 
 def _padded(shape: Sequence[int], rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def grouped_gradient_of_a(product: GroupedProduct, gradient: Any, b: Any, ragged: str) -> Any:
+    return product(gradient, b.mT, "m") if ragged == "m" else product(b, gradient.mT, "m").mT
+
+
+def grouped_gradient_of_b(product: GroupedProduct, gradient: Any, a: Any, ragged: str) -> Any:
+    return product(a.mT, gradient, "k" if ragged == "m" else "m")

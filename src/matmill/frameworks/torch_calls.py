@@ -13,8 +13,9 @@ import torch
 from matmill.arrays import library_of, torch_private
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.arrays.torch_arrays import TORCH, needs_gradient
-from matmill.arrays.torch_checks import check_meaning, keeps_its_class
-from matmill.frameworks import torch_ops
+from matmill.arrays.torch_checks import check_meaning as check_meaning
+from matmill.arrays.torch_checks import keeps_its_class
+from matmill.frameworks import torch_groups, torch_ops
 from matmill.frameworks.torch_options import encode
 from matmill.options import Options, Scalars
 from matmill.run.operands import Operands
@@ -61,6 +62,23 @@ def multiply(
             return torch_ops.recorded_product(x, y, alpha, text)
         torch_ops.product_into(x, y, out, alpha, beta, text)
     return out
+
+
+def multiply_grouped(
+    arrays: tuple[Any, Any, Any], out: Any, scalars: Scalars, stream: Any, options: Options | str
+) -> Any:
+    if out is not None:
+        raise RuntimeError(
+            "grouped_matmul takes no out= where it is recorded for gradients or traced: "
+            "use the result instead"
+        )
+    if stream is not None and (torch_ops.is_traced() or torch_private.is_in_torch_func()):
+        raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
+    a, b, offsets = [_as_tensor(x) for x in arrays]
+    alpha = _python_number(scalars[0]) if scalars else 1
+    text = options if isinstance(options, str) else encode(options)
+    with contextlib.nullcontext() if stream is None else _on_stream(stream, a, b, offsets):
+        return torch_groups.product(a, b, offsets, alpha, text, "m")
 
 
 def _on_stream(stream: Any, *tensors: Any) -> contextlib.AbstractContextManager[Any]:

@@ -34,26 +34,29 @@ def _if_plain(a: Any, b: Any, alpha: Any, options: Options) -> Any:
 
 
 def _run(a: Any, b: Any, alpha: Any, options: str) -> Any:
-    return _multiply(_detached(a), _detached(b), None, alpha, 0, decode(options))
+    return _multiply(detached(a), detached(b), None, alpha, 0, decode(options))
 
 
 def _run_into(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> None:
-    _multiply(_detached(a), _detached(b), out.detach(), alpha, beta, decode(options))
+    _multiply(detached(a), detached(b), out.detach(), alpha, beta, decode(options))
 
 
-def _detached(tensor: Any) -> Any:
+def detached(tensor: Any) -> Any:
     """And of no subclass: the operator lends that to the result."""
     return tensor.detach() if tensor.requires_grad or type(tensor) is not torch.Tensor else tensor
 
 
-def _result_spec(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> ArraySpec:
-    tensors = (a, b) if out is None else (a, b, out)
+def specs_on_one_device(*tensors: Any) -> list[ArraySpec]:
     if len(devices := {str(x.device) for x in tensors}) > 1:
         raise ValueError(
             f"the tensors are on different devices ({' and '.join(sorted(devices))}): "
             "move them to one"
         )
-    specs = [ArraySpec.dense(tuple(x.shape), numpy_dtype(x.dtype)) for x in tensors]
+    return [ArraySpec.dense(tuple(x.shape), numpy_dtype(x.dtype)) for x in tensors]
+
+
+def _result_spec(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> ArraySpec:
+    specs = specs_on_one_device(*((a, b) if out is None else (a, b, out)))
     # Only the scalars' types matter here, and a symbolic one has no value.
     alpha, beta = ({torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(x), x) for x in (alpha, beta))
     scalars = parse_scalars(alpha, beta, out)
@@ -100,13 +103,13 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
     of_a = of_b = None
     if b is not None:
-        of_a = _cast(rules.gradient_of_a(_move, times, gradient, a_shape, b), a_dtype)
+        of_a = cast_gradient(rules.gradient_of_a(_move, times, gradient, a_shape, b), a_dtype)
     if a is not None:
-        of_b = _cast(rules.gradient_of_b(_move, times, gradient, a, b_shape), b_dtype)
+        of_b = cast_gradient(rules.gradient_of_b(_move, times, gradient, a, b_shape), b_dtype)
     return of_a, of_b, None, None
 
 
-def _cast(gradient: Any, dtype: Any) -> Any:
+def cast_gradient(gradient: Any, dtype: Any) -> Any:
     if gradient.dtype is dtype:
         return gradient
     return (gradient if dtype.is_complex else gradient.real).to(dtype)
@@ -114,14 +117,19 @@ def _cast(gradient: Any, dtype: Any) -> Any:
 
 def _tangent(ctx: Any, of_a: Any, of_b: Any, *_: Any) -> Any:
     alpha, options, dtype = ctx.call[-3:]
+    return tangent(ctx, of_a, of_b, dtype, lambda x, y: product(x, y, alpha, options))
+
+
+def tangent(ctx: Any, of_a: Any, of_b: Any, dtype: Any, times: rules.Product) -> Any:
+    """Of a product whose operands are the first two saved tensors."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return None
     # PyTorch turns forward mode off here, which would lose the second derivatives of a nested jvp.
     with torch_private.set_forward_mode(torch_private.is_in_jvp()):
         # There is only one level, and a compiled graph enters it without making it the default.
-        a, b = (forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors)
+        a, b = (forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors[:2])
         pairs = [(x, y) for x, y in ((of_a, b), (a, of_b)) if x is not None and y is not None]
-        first, *second = (product(x, y, alpha, options) for x, y in pairs)
+        first, *second = (times(x, y) for x, y in pairs)
         return sum(second, first)
 
 

@@ -38,13 +38,14 @@ def encode(options: Options) -> str:
             x.device,
             x.strategy,
             x.memory_limit,
+            x.is_invariant,
         )
     )
 
 
 @functools.lru_cache(1024)
 def decode(text: str) -> Options:
-    given = ast.literal_eval(text)
+    given = {"batch_invariant": False} | ast.literal_eval(text)  # Saved graphs may lack it.
     return parse_options(tuple(_value(given[name]) for name in KEYWORDS), None)
 
 

@@ -26,7 +26,9 @@ struct PlainArithmetic {
     if constexpr (is_integer<T>) sum += x * y;
     else if constexpr (is_complex<T>) {
       sum.real = fma(-x.imag, y.imag, fma(x.real, y.real, sum.real));
-      sum.imag = fma(x.imag, y.real, fma(x.real, y.imag, sum.imag));
+      // A Gram product's two triangles must round alike.
+      if constexpr (GRAM) sum.imag += unfused(x.real, y.imag) + unfused(x.imag, y.real);
+      else sum.imag = fma(x.imag, y.real, fma(x.real, y.imag, sum.imag));
     } else sum = fma(x, y, sum);
   }
 
@@ -46,6 +48,9 @@ struct PlainArithmetic {
   }
 
  private:
+  static INLINE float unfused(float x, float y) { return __fmul_rn(x, y); }
+  static INLINE double unfused(double x, double y) { return __dmul_rn(x, y); }
+
   static INLINE Scale scalar(const uint64 (&words)[2]) {
     Scale value;
     memcpy(&value, words, sizeof value);
@@ -112,9 +117,9 @@ using Arithmetic =
 template <class T>
 using Factor = Arithmetic::Factor<T>;
 
-template <class T>
+template <bool CONJUGATED = false, class T>
 INLINE Factor<T> to_factor(T element) {
-  return convert<Factor<T>>(convert<Result>(element));
+  return conjugate_if<CONJUGATED>(convert<Factor<T>>(convert<Result>(element)));
 }
 
 // acc += x @ y.
@@ -126,7 +131,8 @@ INLINE void multiply_register_tiles(Accumulator (&acc)[ROWS][COLS], const X& x, 
     for (int i = 0; i < ROWS; ++i) {
       UNROLL
       for (int j = 0; j < COLS; ++j)
-        Arithmetic::multiply_add(acc[i][j], to_factor(x.at(i, k)), to_factor(y.at(j, k)));
+        Arithmetic::multiply_add(acc[i][j], to_factor<A_CONJUGATED>(x.at(i, k)),
+                                 to_factor<B_CONJUGATED>(y.at(j, k)));
     }
   }
 }

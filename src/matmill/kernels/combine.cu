@@ -7,10 +7,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     combine(const __grid_constant__ Call call, const __grid_constant__ Problem p) {
   griddepcontrol_wait();
   const Accumulator* partials = reinterpret_cast<const Accumulator*>(call.scratch);
-  const int64 elements = p.count * p.m * p.n;
+  const int64 elements = (SCHEDULE == ROW_GROUPS ? 1 : p.count) * p.m * p.n;
   const int64 thread = int64(blockIdx.x) * THREADS + threadIdx.x;
   int64 element = thread / LANES;
   if (element >= elements) return;
+  if (SCHEDULE == TRIANGLE && element % p.n > element / p.n % p.m) return;  // mirror.cu follows.
 
   constexpr int IN_FLIGHT = 4;
   Accumulator acc[IN_FLIGHT] = {};

@@ -9,10 +9,13 @@ import math
 from dataclasses import dataclass, field
 
 from matmill.dtypes import DType, accumulator
-from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tuned import call_seconds, host_seconds
+from matmill.problem import Problem
 from matmill.runtime.program import Gpu
+from matmill.strategy import UnsuitableError
 
+_MOST_SCHEDULED = 2**30  # Sizes and tiles, which scheduler.cuh counts in 32 bits.
 _MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
 
 
@@ -91,6 +94,7 @@ class TiledCost:
     launches: int = 1
     packing: tuple[float, float, float] = (0.0, 0.0, 0.0)  # Once, and for an element of A and of B.
     slowdown: float = 1.0
+    schedule: Schedule = Schedule.RECTANGLE
     multiply_seconds: float = field(init=False)
     _terms: tuple[float, ...] = field(init=False)
 
@@ -110,8 +114,23 @@ class TiledCost:
     def tiles(self, m: int, n: int, count: int) -> int:
         """With clusters made whole."""
         (rows, cols, _), (down, across) = self.tile, self.cluster
+        if self.schedule == Schedule.TRIANGLE:
+            square = max(rows * down, cols * across)
+            side = -(-m // square)
+            return count * side * (side + 1) // 2 * (square // rows) * (square // cols)
         clusters = -(-count // self.matrices) * -(-m // (rows * down)) * -(-n // (cols * across))
         return clusters * down * across
+
+    def most_tiles(self, p: Problem, splits: int) -> int:
+        """In a launch, whatever the groups' sizes."""
+        if self.schedule == Schedule.ROW_GROUPS:
+            ragged_ends = min(p.count, p.m) * (self.tile[0] * self.cluster[0] - 1)
+            tiles = splits * self.tiles(p.m + ragged_ends, p.n, 1)
+        else:
+            tiles = splits * self.tiles(p.m, p.n, p.count)
+        if self.schedule and max(tiles, p.m, p.n, p.k, p.count) >= _MOST_SCHEDULED:
+            raise UnsuitableError("it counts sizes and tiles in 32 bits")
+        return tiles
 
     def split_counts(self, tiles: int, k: int) -> list[int]:
         """What was asked for; or no split, and those that fill the card or a share of it."""
@@ -129,6 +148,8 @@ class TiledCost:
         step, tile, step_wait, tile_wait, a_line, b_line, serial, partial, host = self._terms
         (rows, cols, depth), gpu = self.tile, self.spec.gpu
         tiles, moving = self.tiles(m, n, count), self.traffic.seconds(sizes)
+        if self.schedule == Schedule.ROW_GROUPS:  # A group's last tile is half empty on average.
+            tiles = self.tiles(count * (m + rows * self.cluster[0] // 2), n, 1)
         loading = (m if m < rows else rows) * a_line + (n if n < cols else cols) * b_line
         serial += k * (a_count * m * self.packing[1] + b_count * n * self.packing[2])
         estimates = []

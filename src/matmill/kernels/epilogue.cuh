@@ -13,7 +13,8 @@ struct Output {
   static INLINE Output of(const Call& call, const Problem& p, int64 matrix, int64 split) {
     if constexpr (SPLIT_K) {
       Element* partials = reinterpret_cast<Element*>(call.scratch);
-      return {call, partials + (split * p.count + matrix) * p.m * p.n, p.m, p.n, p.n, 1};
+      const int64 slab = SCHEDULE == ROW_GROUPS ? split : split * p.count + matrix;
+      return {call, partials + slab * p.m * p.n, p.m, p.n, p.n, 1};
     } else {
       Element* out = reinterpret_cast<Element*>(call.out) + p.offset(p.out.batch, matrix);
       return {call, out, p.m, p.n, p.out.row, p.out.col};

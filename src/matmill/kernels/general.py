@@ -15,13 +15,14 @@ from matmill.kernels.costs import (
     multiplies_per_clock,
 )
 from matmill.kernels.launches import MOST_BLOCKS, SPLITS, SplitK, check_setting, make_kernel
-from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem, ceil_div, round_up
 from matmill.runtime.program import Kernel, Launch
 from matmill.strategy import Program
 
 _SMALL_SIDE = 32  # Tiles up to this serve small products, so each has one kernel for them all.
+_INVARIANT_CHAIN, _INVARIANT_SPLIT = 128, 8192  # Whatever the tile and the other sizes.
 
 
 class BlockTile(NamedTuple):
@@ -40,18 +41,21 @@ class BlockTile(NamedTuple):
 
     def is_long(self, spec: Spec, k: int) -> bool:
         """Whether float sums start afresh after each chain."""
-        return not is_integer(spec.dtype) and (k > self.longest_chain or self.side <= _SMALL_SIDE)
+        is_known = spec.schedule != Schedule.K_GROUPS and not spec.structure.is_invariant
+        is_short = is_known and k <= self.longest_chain and self.side > _SMALL_SIDE
+        return not (is_integer(spec.dtype) or is_short)
 
     def constants(self, spec: Spec, is_long: bool) -> dict[str, int]:
         """Those of tile.cuh."""
         registers = self.register_tile**2 * spec.sum_dtype.itemsize // 4 * (1 + is_long)
+        chain = _INVARIANT_CHAIN if spec.structure.is_invariant else self.longest_chain
         return {
             "TILE_M": self.side,
             "TILE_N": self.side,
             "TILE_K": self.depth,
             "THREAD_M": self.register_tile,
             "THREAD_N": self.register_tile,
-            "CHAIN": self.longest_chain * is_long,
+            "CHAIN": chain * is_long,
             "BLOCKS_PER_SM": 1 if registers > 64 else 512 // round_up(self.threads, 32),
             "A_ALONG_K": spec.a.by_rows,
             "B_ALONG_K": spec.b.by_rows,
@@ -100,6 +104,7 @@ class General(TunedStrategy):
 
     name = "general"
     summary = "shared-memory tiles on ordinary cores, for any type and stride"
+    _ragged_axes, _reads_nests = "mk", True
 
     tile: int | None = None
     splits: int | None = None
@@ -144,13 +149,16 @@ class _Family(Family):
 class _Variant(Variant):
     def __init__(self, spec: Spec, splits: int | None, tile: BlockTile, is_long: bool) -> None:
         self.name, self._spec, self._tile = str(tile.side), spec, tile
-        self._constants = tile.constants(spec, is_long)
+        self._constants, self.schedule = tile.constants(spec, is_long), spec.schedule
         self.cost: TiledCost = _cost(spec, splits, tile, self._constants)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         tile = self._tile
-        split = SplitK(p, self._spec, splits, tile.depth)
-        blocks = min(self.cost.tiles(p.m, p.n, p.count) * split.count, MOST_BLOCKS)
+        step = _INVARIANT_CHAIN if self._spec.structure.is_invariant else tile.depth
+        split = SplitK(p, self._spec, splits, step, self.schedule)
+        # Each block must walk along all the groups, so there they take tile after tile.
+        most = self.cost.resident if p.structure.ragged else MOST_BLOCKS
+        blocks = min(self.cost.most_tiles(p, split.count), most)
         launch = Launch(self.kernel(split.count > 1), blocks, tile.threads, (split.problem_struct,))
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
@@ -163,6 +171,7 @@ class _Variant(Variant):
             self._constants,
             out_width=tile.vector,
             is_split=is_split,
+            schedule=self.schedule,
         )
 
 
@@ -190,4 +199,6 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
         tile_latency=rates.general_step_latency,
         line_bytes=(tile.depth * spec.a.dtype.itemsize, tile.depth * spec.b.dtype.itemsize),
         splits=splits,
+        longest_split=_INVARIANT_SPLIT if spec.structure.is_invariant else 1 << 62,
+        schedule=spec.schedule,
     )

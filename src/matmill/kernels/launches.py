@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from matmill.dtypes import accumulator, scaling_dtype
-from matmill.kernels.spec import Spec
-from matmill.problem import Problem, ceil_div, round_up
+from matmill.kernels.spec import Schedule, Spec
+from matmill.problem import ORDINARY, Problem, ceil_div, round_up
 from matmill.runtime.program import Constant, Kernel, Launch, int64s
 
 MOST_BLOCKS = 2**31 - 1
@@ -38,6 +38,7 @@ def make_kernel(
     *,
     out_width: int = 1,
     is_split: bool = False,
+    schedule: Schedule = Schedule.RECTANGLE,
 ) -> Kernel:
     """One that takes a Problem, and stores by epilogue.cuh in runs of up to `out_width`."""
     common = scaling_dtype(spec.dtype, spec.out.dtype)
@@ -57,6 +58,14 @@ def make_kernel(
         "SPLIT_K": is_split,
         "OUT_WIDTH": 1 if is_split else spec.out.vector_width(out_width),
         "THREADS": threads,
+        "SCHEDULE": int(schedule),
+        "Offset": spec.structure.offset_type,
+        "GRAM": spec.structure.is_gram and spec.dtype.kind == "c",
+        "A_CONJUGATED": spec.structure.conjugates[0],
+        "B_CONJUGATED": spec.structure.conjugates[1],
+        "A_NESTED": spec.a.nest_rank > 0,
+        "B_NESTED": spec.b.nest_rank > 0,
+        "NEST_RANK": max(spec.a.nest_rank, spec.b.nest_rank),
     }
     return Kernel(source, tuple({**shared, **constants}.items()))
 
@@ -65,6 +74,7 @@ def problem_struct(p: Problem, splits: int = 1, split_length: int = 0) -> bytes:
     """`Problem` in problem.cuh."""
     a, b, out = p.a, p.b, p.out
     return int64s(
+        *(() if p.structure is ORDINARY else _nest_fields(p)),
         p.m, p.n, p.k, p.count, splits, split_length or p.k, *p.batch,
         a.row_stride, a.col_stride, *a.batch_strides, a.end,
         b.row_stride, b.col_stride, *b.batch_strides, b.end,
@@ -72,31 +82,48 @@ def problem_struct(p: Problem, splits: int = 1, split_length: int = 0) -> bytes:
     )  # fmt: skip
 
 
+def _nest_fields(p: Problem) -> Iterator[int]:
+    nests = [nest for pair in p.structure.nests for nest in pair or ((), ())]
+    rank = max(map(len, nests))
+    for nest in nests:
+        for column in zip(*[(1, 0)] * (rank - len(nest)), *nest, strict=True):
+            yield from column
+
+
 class SplitK:
     """K in at most `wanted` parts, each a whole number of steps, which other blocks sum."""
 
     __slots__ = ("combine", "count", "problem_struct", "scratch_bytes")
 
-    def __init__(self, p: Problem, spec: Spec, wanted: int, step: int) -> None:
+    def __init__(
+        self,
+        p: Problem,
+        spec: Spec,
+        wanted: int,
+        step: int,
+        schedule: Schedule = Schedule.RECTANGLE,
+    ) -> None:
         length = step * -(-p.k // (wanted * step)) or step
         self.count = -(-p.k // length) or 1
         self.problem_struct = problem_struct(p, self.count, length)
         self.scratch_bytes = 0  # For the partial sums, which lie at the start of the scratch.
         self.combine: tuple[Launch, ...] = ()  # The launch that adds them.
         if self.count > 1:
-            results, lanes = p.count * p.m * p.n, 32 if self.count > 32 else 1
-            kernel, size = _combine_kernel(spec, lanes)
+            results = (1 if schedule == Schedule.ROW_GROUPS else p.count) * p.m * p.n
+            lanes = 32 if self.count > 32 else 1
+            kernel, size = _combine_kernel(spec, lanes, schedule)
             blocks = ceil_div(results * lanes, _COMBINE_THREADS)
             self.scratch_bytes = round_up(self.count * results * size, 256)
             self.combine = (Launch(kernel, blocks, _COMBINE_THREADS, (self.problem_struct,)),)
 
 
 @functools.lru_cache(1024)
-def _combine_kernel(spec: Spec, lanes: int) -> tuple[Kernel, int]:
+def _combine_kernel(spec: Spec, lanes: int, schedule: Schedule) -> tuple[Kernel, int]:
     """With the size of a partial sum. It reads no operand, so one serves every type of those."""
     constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype, "LANES": lanes}
     source = Path(__file__).with_name("combine.cu")
-    return make_kernel(source, spec, _COMBINE_THREADS, constants), spec.sum_dtype.itemsize
+    kernel = make_kernel(source, spec, _COMBINE_THREADS, constants, schedule=schedule)
+    return kernel, spec.sum_dtype.itemsize
 
 
 def persistent_blocks(p: Problem, rows: int, cols: int, tiles: int, resident: int) -> int:
@@ -104,6 +131,6 @@ def persistent_blocks(p: Problem, rows: int, cols: int, tiles: int, resident: in
     if tiles < 8 * resident:
         return min(tiles, resident)
     each_matrix = ceil_div(p.m, rows) * ceil_div(p.n, cols)
-    if each_matrix > resident or not (p.m % rows or p.n % cols):
+    if each_matrix > resident or p.structure.ragged or not (p.m % rows or p.n % cols):
         return resident
     return next(n for n in range(resident, 0, -1) if math.gcd(n, each_matrix) == 1)

@@ -12,6 +12,36 @@ struct Lines {
   }
 };
 
+// One axis of an operand that is made of several, which no single stride walks.
+template <int RANK>
+struct Nest {
+  int64 sizes[RANK], strides[RANK];
+
+  INLINE int64 offset(uint32 index) const {
+    int64 total = 0;
+    UNROLL
+    for (int axis = RANK - 1; axis > 0; index /= uint32(sizes[axis--]))
+      total += index % uint32(sizes[axis]) * strides[axis];
+    return total + index * strides[0];
+  }
+};
+
+// The same as Lines, for an operand of einsum that would otherwise be permuted first.
+template <class T, int RANK>
+struct NestedLines {
+  const T* first;
+  const Nest<RANK>* nests;  // Of lines, and of K.
+  uint32 line, k;
+
+  INLINE NestedLines from(int64 lines, int64 depth) const {
+    return {first, nests, line + uint32(lines), k + uint32(depth)};
+  }
+  INLINE Vector<T, 1> load_if(bool inside, int lines, int depth) const {
+    const T* element = first + nests[0].offset(line + lines) + nests[1].offset(k + depth);
+    return inside ? load<1>(element) : Vector<T, 1>{};
+  }
+};
+
 // Loads are WIDTH elements wide, and lie ALONG_K or across it. Unless they are UNALIGNED, each
 // starts on a multiple of its size.
 template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, bool UNALIGNED = false>
@@ -40,6 +70,16 @@ struct RegisterTile {
     fill(source, [&](const T* from, int i, int j) {
       return load_partial<WIDTH, UNALIGNED>(from, i < outer_end ? inner_end - j : 0);
     });
+  }
+
+  template <int RANK>
+  INLINE void read(NestedLines<T, RANK> source, int lines, int depth) {
+    UNROLL
+    for (int i = 0; i < LINES * DEPTH; ++i) {
+      const int line = i / DEPTH, k = i % DEPTH;
+      vectors[ALONG_K ? line : k][ALONG_K ? k : line] =
+          source.load_if(line < lines && k < depth, line, k);
+    }
   }
 
  private:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from typing import NamedTuple
 
 from matmill.dtypes import WIDE, DType, accumulator
-from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Matrices, Problem
+from matmill.problem import ORDINARY, SECTOR_BYTES, VECTOR_BYTES, Matrices, Nest, Problem, Structure
 from matmill.runtime.program import Gpu
 
 LONGEST_EXACT_SIZE = 40
+_SHORTEST_TRIANGLE_SIDE, _SHORTEST_TRIANGLE_K = 129, 256  # Below, mirroring costs what is saved.
+
+
+class Schedule(enum.IntEnum):
+    """Which tiles a launch has: see scheduler.cuh."""
+
+    RECTANGLE = 0
+    TRIANGLE = 1
+    ROW_GROUPS = 2
+    K_GROUPS = 3
+    LIST = 4
 
 
 class Layout(NamedTuple):
@@ -22,6 +34,7 @@ class Layout(NamedTuple):
     length_divisor: int  # The largest power of two, up to a vector's, that divides a line.
     is_pitched: bool  # Whole lines at forward strides, with no overlap: TMA and cuBLAS read it.
     is_scattered: bool  # Each element lies in a sector of its own.
+    nest_rank: int = 0  # The most axes that its lines or its K are made of, if it is nested.
 
     def vector_width(self, most: int) -> int:
         """Elements in one aligned access: `most`, if that fits a vector, or else 1."""
@@ -71,6 +84,8 @@ class Spec(NamedTuple):
     batch_rank: int
     out_is_stacked: bool  # Its matrices follow each other row on row.
     gpu: Gpu
+    structure: Structure = ORDINARY  # Without its nests.
+    schedule: Schedule = Schedule.RECTANGLE
 
     @property
     def sum_dtype(self) -> DType:
@@ -79,7 +94,7 @@ class Spec(NamedTuple):
 
 def spec_of(p: Problem, gpu: Gpu) -> Spec:
     a, b, out = p.a, p.b, p.out
-    return Spec(
+    spec = Spec(
         _layout(a, _lies_along_k(p.m, a.row_stride, p.k, a.col_stride)),
         _layout(b, not _lies_along_k(p.n, b.col_stride, p.k, b.row_stride), True),
         _layout(out, True),
@@ -92,6 +107,31 @@ def spec_of(p: Problem, gpu: Gpu) -> Spec:
         p.count > 1 and out.batch_strides == (p.m * out.row_stride,),
         gpu,
     )
+    return spec if p.structure is ORDINARY else _with_structure(spec, p)
+
+
+def _with_structure(spec: Spec, p: Problem) -> Spec:
+    structure, schedule = p.structure, Schedule.RECTANGLE
+    a, b = (_nested(x, y) if y else x for x, y in zip(spec[:2], structure.nests, strict=True))
+    if structure.is_gram and p.m >= _SHORTEST_TRIANGLE_SIDE and p.k >= _SHORTEST_TRIANGLE_K:
+        schedule = Schedule.TRIANGLE
+    elif structure.ragged == "m":  # A group may start anywhere along it.
+        schedule, a = Schedule.ROW_GROUPS, a if a.by_rows else _unaligned(a)
+    elif structure.ragged == "k":
+        schedule, (a, b) = Schedule.K_GROUPS, (_unaligned(x) if x.by_rows else x for x in (a, b))
+    return spec._replace(
+        a=a, b=b, structure=structure._replace(nests=(None, None)), schedule=schedule
+    )
+
+
+def _unaligned(x: Layout) -> Layout:
+    return x._replace(alignment=min(x.alignment, x.dtype.itemsize), length_divisor=1)
+
+
+def _nested(x: Layout, nests: tuple[Nest, Nest]) -> Layout:
+    line_step, k_step = (abs(nest[-1][1]) or math.inf for nest in nests)
+    is_scattered = min(line_step, k_step) * x.dtype.itemsize >= SECTOR_BYTES
+    return Layout(x.dtype, k_step <= line_step, 0, 1, False, is_scattered, max(map(len, nests)))
 
 
 class Sizes(NamedTuple):
@@ -109,12 +149,16 @@ class Sizes(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _size_class(size: int) -> int:
+def size_class(size: int) -> int:
     """Six significant bits keep the count of 128-wide tiles exact, up to 8192."""
     grain = 1 if size <= LONGEST_EXACT_SIZE else 8 if size < 512 else 1 << size.bit_length() - 6
     return size + -size % grain
 
 
 def sizes_of(p: Problem) -> Sizes:
+    """Groups count as a batch of their mean size."""
+    if ragged := p.structure.ragged:
+        m, k = (-(-p.m // p.count), p.k) if ragged == "m" else (p.m, -(-p.k // p.count))
+        return Sizes._make(map(size_class, (m, p.n, k or 1, p.count, p.count, p.count)))
     counts = (p.count, p.a.distinct, p.b.distinct) if p.count > 1 else (1, 1, 1)
-    return Sizes._make(map(_size_class, (p.m, p.n, p.k or 1, *counts)))
+    return Sizes._make(map(size_class, (p.m, p.n, p.k or 1, *counts)))

@@ -3,7 +3,7 @@
 // Both operands pass through double-buffered shared memory, TILE_K deep and already cast to their
 // Factor type. Each thread keeps a THREAD_M × THREAD_N register tile of accumulators, so a value
 // read from shared memory is used many times. The next step of K is loaded during this one.
-#include "epilogue.cuh"
+#include "scheduler.cuh"
 
 // A register tile is made of runs of neighbours, one shared-memory load each.
 constexpr int RUN =
@@ -63,17 +63,42 @@ struct TileLoader {
     next += step_stride;
   }
 
+  template <bool CONJUGATED>
   INLINE void store_shared(SharedTile<T, LINES>& tile) const {
     UNROLL
     for (int i = 0; i < LOADS; ++i) {
       UNROLL
       for (int j = 0; j < WIDTH; ++j) {
         const int far = outer + i * ROW_STEP, near = inner + j;
-        if (has(i)) (ALONG_K ? tile.at[near][far] : tile.at[far][near]) = to_factor(fetched[i][j]);
+        if (has(i))
+          (ALONG_K ? tile.at[near][far] : tile.at[far][near]) =
+              to_factor<CONJUGATED>(fetched[i][j]);
       }
     }
   }
 };
+
+template <class T, int LINES, bool ALONG_K>
+struct NestedLoader : TileLoader<T, LINES, ALONG_K, 1> {
+  NestedLines<T, larger(NEST_RANK, 1)> source;
+
+  INLINE NestedLoader(decltype(source) source, int lines)
+      : TileLoader<T, LINES, ALONG_K, 1>({}, lines), source(source) {}
+
+  INLINE void fetch(int depth) {
+    UNROLL
+    for (int i = 0; i < this->LOADS; ++i) {
+      const int near = this->inner, far = this->outer + i * this->ROW_STEP;
+      const int line = ALONG_K ? far : near, k = ALONG_K ? near : far;
+      this->fetched[i] = source.load_if(line < this->lines && k < depth, line, k);
+    }
+    source = source.from(0, TILE_K);
+  }
+};
+
+template <class T, int LINES, bool ALONG_K, int WIDTH, bool NESTED>
+using Loader =
+    conditional_t<NESTED, NestedLoader<T, LINES, ALONG_K>, TileLoader<T, LINES, ALONG_K, WIDTH>>;
 
 template <int COUNT, int STRIDE, class T>
 INLINE void read_runs(T (&values)[COUNT], const T* first) {
@@ -86,13 +111,14 @@ INLINE void read_runs(T (&values)[COUNT], const T* first) {
 }
 
 // Computes the tile at (row, col) of `out`, summed over `depth` from where `a` and `b` begin.
-INLINE void multiply_tile(Lines<A> a, Lines<B> b, int64 depth, Output out, int64 row, int64 col) {
+template <class Rows, class Cols>
+INLINE void multiply_tile(Rows a, Cols b, int64 depth, Output out, int64 row, int64 col) {
   __shared__ SharedTile<A, TILE_M> a_shared[2];
   __shared__ SharedTile<B, TILE_N> b_shared[2];
-  TileLoader<A, TILE_M, A_ALONG_K, A_WIDTH> a_loader(a.from(row, 0),
-                                                     valid_count(row, out.m, TILE_M));
-  TileLoader<B, TILE_N, B_ALONG_K, B_WIDTH> b_loader(b.from(col, 0),
-                                                     valid_count(col, out.n, TILE_N));
+  Loader<A, TILE_M, A_ALONG_K, A_WIDTH, A_NESTED> a_loader(a.from(row, 0),
+                                                           valid_count(row, out.m, TILE_M));
+  Loader<B, TILE_N, B_ALONG_K, B_WIDTH, B_NESTED> b_loader(b.from(col, 0),
+                                                           valid_count(col, out.n, TILE_N));
   if constexpr (SPLIT_K) {  // Fold the position in now, to free registers for the main loop.
     out.first += row * out.row_stride + col;
     out.m = a_loader.lines, out.n = b_loader.lines, row = col = 0;
@@ -103,7 +129,8 @@ INLINE void multiply_tile(Lines<A> a, Lines<B> b, int64 depth, Output out, int64
   a_loader.fetch(valid_count(0, depth, TILE_K)), b_loader.fetch(valid_count(0, depth, TILE_K));
   int buffer = 0;
   for (int64 done = TILE_K; done < depth + TILE_K; done += TILE_K, buffer ^= 1) {
-    a_loader.store_shared(a_shared[buffer]), b_loader.store_shared(b_shared[buffer]);
+    a_loader.store_shared<A_CONJUGATED>(a_shared[buffer]);
+    b_loader.store_shared<B_CONJUGATED>(b_shared[buffer]);
     __syncthreads();
     if (const int next_depth = valid_count(done, depth, TILE_K))
       a_loader.fetch(next_depth), b_loader.fetch(next_depth);
@@ -137,14 +164,27 @@ INLINE void multiply_tile(Lines<A> a, Lines<B> b, int64 depth, Output out, int64
 }
 
 // The grid's blocks share out the tiles of every matrix, and of every split of K.
-INLINE void multiply_all_tiles(const Call& call, const Problem& p) {
-  const int64 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N);
-  for (int64 tile = blockIdx.x; tile < down * across * p.count * p.splits; tile += gridDim.x) {
-    int64 rest = tile;
-    const int64 col = take(rest, across) * TILE_N, row = take(rest, down) * TILE_M;
-    const int64 matrix = take(rest, p.count), split = rest, first = split * p.split_k;
-    multiply_tile(rows_of_a(call, p, matrix).from(0, first),
-                  cols_of_b(call, p, matrix).from(0, first), smaller(p.split_k, p.k - first),
-                  Output::of(call, p, matrix, split), row, col);
+template <class Products>
+INLINE void multiply_all_tiles(const Call& call, const Products& p) {
+  if constexpr (SCHEDULE ==
+                RECTANGLE) {  // The schedulers count in 32 bits, and this takes any size.
+    const int64 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N);
+    for (int64 tile = blockIdx.x; tile < down * across * p.count * p.splits; tile += gridDim.x) {
+      int64 rest = tile;
+      const int64 col = take(rest, across) * TILE_N, row = take(rest, down) * TILE_M;
+      const int64 matrix = take(rest, p.count), split = rest, first = split * p.split_k;
+      multiply_tile(rows_of_a(call, p, matrix).from(0, first),
+                    cols_of_b(call, p, matrix).from(0, first), smaller(p.split_k, p.k - first),
+                    Output::of(call, p, matrix, split), row, col);
+    }
+  } else {
+    Scheduler<TILE_M, TILE_N, TILE_K> tiles{call, p};
+    WorkTile work;
+    for (uint32 number = blockIdx.x; tiles.find(number, work); number += gridDim.x) {
+      const int first = work.first * TILE_K, last = smaller(work.last * TILE_K, tiles.k(work));
+      multiply_tile(tiles.a(work).from(0, first), tiles.b(work).from(0, first), last - first,
+                    tiles.output(work), work.row, work.col);
+    }
+    tiles.finish(THREADS);
   }
 }

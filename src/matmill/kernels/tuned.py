@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
-from matmill.kernels.spec import Sizes, Spec, sizes_of, spec_of
+from matmill.kernels.mirror import mirror_seconds
+from matmill.kernels.spec import Schedule, Sizes, Spec, sizes_of, spec_of
 from matmill.problem import Problem
 from matmill.runtime.program import Gpu, Kernel
 from matmill.runtime.rates import Rates
@@ -32,6 +33,19 @@ class Variant(ABC):
 
     name: str  # Among its family.
     cost: Cost
+    schedule = Schedule.RECTANGLE
+    is_symmetric = True  # Whether swapping the operands leaves every sum's bits as they were.
+
+    def needs_mirror(self, spec: Spec) -> bool:
+        is_whole = self.is_symmetric and self.schedule != Schedule.TRIANGLE
+        return spec.structure.is_gram and not is_whole
+
+    def estimates(self, spec: Spec, sizes: Sizes) -> Sequence[tuple[float, float, int]]:
+        estimates = self.cost.estimates(sizes)
+        if not (spec.structure.is_gram and self.needs_mirror(spec)):
+            return estimates
+        more = mirror_seconds(spec, sizes)
+        return [(call + more, device + more, splits) for call, device, splits in estimates]
 
     @abstractmethod
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
@@ -64,12 +78,18 @@ class Candidate(NamedTuple):
     variant: Variant
     strategy: TunedStrategy
     handicap: float
+    spec: Spec
 
     def bind(self, p: Problem) -> Program:
-        return self.variant.bind(p, self.splits, self.device_seconds)
+        program = self.variant.bind(p, self.splits, self.device_seconds)
+        program.needs_mirror = self.spec.structure.is_gram and self.variant.needs_mirror(self.spec)
+        return program
 
 
 class TunedStrategy(KernelStrategy):
+    _ragged_axes: ClassVar[str] = ""  # Along which it takes groups.
+    _reads_nests: ClassVar[bool] = False
+
     @abstractmethod
     def _family(self, spec: Spec) -> Family:
         """Raises UnsuitableError."""
@@ -96,16 +116,21 @@ class TunedStrategy(KernelStrategy):
 
 @functools.lru_cache(4096)
 def family_of(strategy: TunedStrategy, spec: Spec) -> Family:
+    if spec.structure.ragged not in strategy._ragged_axes:
+        raise UnsuitableError("it takes no groups")
+    if (spec.a.nest_rank or spec.b.nest_rank) and not strategy._reads_nests:
+        raise UnsuitableError("it takes no nested axes")
     return strategy._family(spec)
 
 
 def candidates(strategy: TunedStrategy, p: Problem, gpu: Gpu) -> Iterator[Candidate]:
     """All of them, for a folded problem."""
-    family, sizes = family_of(strategy, spec_of(p, gpu)), sizes_of(p)
+    spec, sizes = spec_of(p, gpu), sizes_of(p)
+    family = family_of(strategy, spec)
     for variant in family.variants(sizes):
-        for call, device, splits in variant.cost.estimates(sizes):
+        for call, device, splits in variant.estimates(spec, sizes):
             yield Candidate(
-                call + family.handicap, device, splits, variant, strategy, family.handicap
+                call + family.handicap, device, splits, variant, strategy, family.handicap, spec
             )
 
 

@@ -96,6 +96,12 @@ INLINE auto part_of(T x, int part) {
   else return x;
 }
 
+template <bool WANTED, class T>
+INLINE T conjugate_if(T x) {
+  if constexpr (WANTED && is_complex<T>) x.imag = -x.imag;
+  return x;
+}
+
 template <class Real>
 INLINE Complex<Real> operator+(Complex<Real> x, Complex<Real> y) {
   return {x.real + y.real, x.imag + y.imag};

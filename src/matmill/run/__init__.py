@@ -27,13 +27,15 @@ def multiply_plain(a: Any, b: Any, out: Any, scalars: Scalars, options: Options)
     """The short way, which nearly every call takes. NotImplemented if an array needs more."""
     x, y = SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
     z = None if out is None else SIGNATURES[type(out)](out)
-    if not (x and y and (z or out is None)):
+    if not (x and y and (out is None or (z and not z[0].is_conjugated(z)))):
         return NotImplemented
     job = job_for(x, y, z, options)
     if job.libraries and len({library.current_stream(x[1]) for library in job.libraries}) > 1:
         return NotImplemented  # Their streams must be ordered.
     if scalars is not None:
         job.request.check_scalars(scalars)
+    if job.may_be_gram and _is_gram(job, x[0].pointer(a), y[0].pointer(b), scalars):
+        job = job_for(x, y, z, options._replace(is_gram=True))
     result = job.run(a, b, out, scalars)
     if z:
         z[0].written(out, out)
@@ -48,6 +50,12 @@ def multiply_unwrapped(
     """For lists, subclasses, foreign arrays and lazy views, and for a stream that is named."""
     operands = Operands((a, b), () if out is None else (out,))
     operands.check_exact(options)
+    # That has met the arrays' libraries. A process's first call must go as its later ones do.
+    if (
+        stream is None
+        and (result := multiply_plain(a, b, out, scalars, options)) is not NotImplemented
+    ):
+        return result
     if out is None and operands.gpu is not None and operands.maker is None:
         out = operands.new_foreign(plan(a, b, None, scalars, stream, options).request.out)
         operands = Operands((a, b), (out,))
@@ -71,7 +79,16 @@ def find_job(a: Any, b: Any, out: Any, scalars: Scalars, options: Options, lead:
     """For arrays that are plain already."""
     x, y, z = signature_of(a), signature_of(b), None if out is None else signature_of(out)
     # A call by the short way must find the same job.
-    job = job_for(x, y, z, options) if lead is x[0] else job_for(x, y, z, options, lead)
+    led = () if lead is x[0] else (lead,)
+    job = job_for(x, y, z, options, *led)
     if scalars is not None:
         job.request.check_scalars(scalars)
+    if job.may_be_gram and _is_gram(job, x[0].pointer(a), y[0].pointer(b), scalars):
+        return job_for(x, y, z, options._replace(is_gram=True), *led)
     return job
+
+
+def _is_gram(job: Job, at_a: int, at_b: int, scalars: Scalars) -> bool:
+    """A complex alpha would leave it symmetric, but not Hermitian."""
+    is_hermitian = job.request.a.is_conjugated != job.request.b.is_conjugated
+    return at_a == at_b != 0 and not (is_hermitian and scalars and complex(scalars[0]).imag)

@@ -55,6 +55,8 @@ class HostPanels:
         """
         if budget is None:
             return self
+        if self.request.structure.is_invariant:
+            summing_cost = None
         weights, shortest = (
             self._weights(summing_cost or 0),
             (1, 1, 1 if summing_cost else math.inf),
@@ -87,7 +89,10 @@ class HostPanels:
 
     def panel_request(self, sizes: Shape) -> Request:
         a, b, out = (self._panel_spec(side, sizes) for side in SIDES)
-        return replace(self.request, a=a, b=b, out=out)
+        structure = self.request.structure
+        if structure.is_gram and self.panels.count > 1:
+            structure = structure._replace(is_gram=False)
+        return replace(self.request, a=a, b=b, out=out, structure=structure)
 
     def _panel_spec(self, side: int, sizes: Shape) -> ArraySpec:
         spec = self.specs[side]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from matmill.options import Scalars
 from matmill.panels import OUT, SIDES, A, B, Index
 from matmill.problem import ArraySpec, Shape
-from matmill.run import progress, sums
+from matmill.run import gram, progress, sums
 from matmill.run.host_panels import HostPanels
 from matmill.run.job import Job, Request, Switching
 
@@ -48,6 +48,7 @@ class PanelJob(Job):
         is_scaled = request.has_alpha or request.has_beta
         sum_is_result = request.out.dtype == request.dtype == self._dtypes[OUT] and not is_scaled
         self._writes_out = sum_is_result or not cut.panels.cuts_k
+        self._skips_upper = request.structure.is_gram and cut.panels.count > 1
         # All are planned now, so that a refusal comes before anything is written.
         self._jobs = {
             (sizes, adds): make(self._request(sizes, adds))
@@ -87,6 +88,8 @@ class PanelJob(Job):
             return out
         if out.size:
             self._fill(a, b, out, scalars)
+            if self._skips_upper:
+                gram.mirror(out, self.request.structure.is_hermitian)
         return out
 
     @functools.cached_property
@@ -123,6 +126,9 @@ class PanelJob(Job):
         with progress.stage("Multiplying", self.parts) as advance:
             # While one job runs, the result before it leaves and the operands after it arrive.
             for starts, sizes in cut.panels:
+                if self._skips_upper and starts[-2] >= starts[-3] + sizes[-3]:
+                    advance()
+                    continue
                 x, y, adds = operand(A, starts), operand(B, starts), starts[-1] > 0
                 if not adds:
                     target = arrays[OUT][cut.panels.index(OUT, starts)]

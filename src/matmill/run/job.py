@@ -7,7 +7,7 @@ import itertools
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,8 +25,9 @@ from matmill.dtypes import (
 )
 from matmill.options import Options, Scalars
 from matmill.planner import Choice
-from matmill.problem import ArraySpec, Problem, pose, result_shape
+from matmill.problem import ORDINARY, ArraySpec, Problem, Structure, pose, result_shape
 from matmill.strategies import Strategy
+from matmill.strategy import ClassicStrategy
 
 Make: TypeAlias = Callable[["Request"], "Job"]
 
@@ -46,6 +47,7 @@ class Request:
     modulus: int = 0
     is_checked: bool = False  # For overflow.
     memory_limit: int | None = None
+    structure: Structure = ORDINARY
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
@@ -57,9 +59,12 @@ class Request:
         return all(map(is_integer, self.dtypes))
 
     def problem(self) -> Problem:
+        out = self.out
+        if self.structure.ragged == "m":  # Every group has rows of the one result.
+            out = replace(out, shape=self.b.shape[:1] + out.shape, strides=(0, *out.strides))
         return Problem(
-            *pose(self.a, self.b, self.out), self.dtype, self.has_alpha, self.has_beta,
-            self.allows_tf32, self.modulus, False, self.memory_limit,
+            *pose(self.a, self.b, out), self.dtype, self.has_alpha, self.has_beta,
+            self.allows_tf32, self.modulus, False, self.memory_limit, self.structure,
         )  # fmt: skip
 
     def check_scalars(self, scalars: tuple[Any, Any]) -> None:
@@ -103,10 +108,34 @@ def make_request(a: ArraySpec, b: ArraySpec, out: ArraySpec | None, options: Opt
         out = ArraySpec.dense(shape, dtype)
     elif 0 in out.strides and out.nbytes and any(stride == 0 for _, stride in out.axes):
         raise ValueError("out is a broadcast view, whose elements share memory: pass a copy")
+    is_ordinary = not (
+        a.is_conjugated or b.is_conjugated or options.is_gram or options.is_invariant
+    )
     return Request(
         a, b, out, dtype, options.has_alpha, options.has_beta, options.strategy, allows_tf32,
         options.modulus, is_checked, options.memory_limit,
+        ORDINARY if is_ordinary else _structure(a, b, dtype, options),
     )  # fmt: skip
+
+
+def _structure(a: ArraySpec, b: ArraySpec, dtype: DType, options: Options) -> Structure:
+    is_invariant = options.is_invariant and not is_integer(dtype)  # Exact sums always are.
+    if is_invariant and options.strategy:
+        raise ValueError("batch_invariant=True has its own way to sum floats: leave strategy= out")
+    return Structure((a.is_conjugated, b.is_conjugated), options.is_gram, is_invariant)
+
+
+def may_be_gram(request: Request) -> bool:
+    """Whether it is a Gram product if its operands begin at one address."""
+    a, b = request.a, request.b
+    if len(a.shape) < 2 or a.shape[:-2] + a.shape[:-3:-1] != b.shape or a.dtype != b.dtype:
+        return False
+    steps = zip(b.shape, a.strides[:-2] + a.strides[:-3:-1], b.strides, strict=True)
+    is_transposed = all(size == 1 or x == y for size, x, y in steps)
+    has_triangle = b.shape[-1] > 1 or a.is_conjugated != b.is_conjugated
+    is_free = not (request.structure.is_invariant or isinstance(request.strategy, ClassicStrategy))
+    is_free &= not request.dtype.hasobject  # Objects need not commute.
+    return is_transposed and has_triangle and is_free and 0 not in b.shape and not request.has_beta
 
 
 @functools.lru_cache(1024)
@@ -146,6 +175,7 @@ class Job(ABC):
     choice: Choice[Any]
     parts = 1  # The panels of host arrays that it goes through. `choice` is for the first.
     libraries: tuple[Library, ...] = ()  # Those of a GPU's arrays, if they differ.
+    may_be_gram = False
 
     @property
     def seconds(self) -> float:

@@ -12,7 +12,7 @@ from matmill.arrays.numpy_arrays import NUMPY, borrowed
 from matmill.options import Options, Scalars
 from matmill.run.in_panels import within_limit
 from matmill.run.inspectors import HostInspector, Inspector, KernelInspector
-from matmill.run.job import Job, Make, Request, make_request
+from matmill.run.job import Job, Make, Request, make_request, may_be_gram
 from matmill.run.on_cpu import CpuJob
 from matmill.run.on_kernels import KernelJob
 from matmill.run.overflow import CheckedJob
@@ -33,7 +33,9 @@ def job_for(
     first, second, third = libraries = a[0], b[0], (out or a)[0]
     if gpu is None:
         job = _host_job(request, options)
-        return job if first is second is third is NUMPY else _ThroughNumPy(job, libraries)
+        job = job if first is second is third is NUMPY else _ThroughNumPy(job, libraries)
+        job.may_be_gram = may_be_gram(request)
+        return job
     device, lead = kernel_device(gpu, options), lead or first
     assert device
     job = KernelJob(request, device, gpu, lead, (first, second, third if out else lead))
@@ -44,6 +46,7 @@ def job_for(
         job = CheckedJob(job, make, KernelInspector(device, lead, gpu))
     if not first is second is third:
         job.libraries = libraries
+    job.may_be_gram = may_be_gram(request)
     return job
 
 
@@ -90,7 +93,7 @@ def kernel_device(gpu: int | None, options: Options) -> KernelDevice | None:
 def _host_job(request: Request, options: Options) -> Job:
     """For NumPy's arrays."""
     inspector: Inspector = HostInspector()
-    make: Make = functools.partial(_placed, device=options.device)
+    make: Make = functools.partial(placed, device=options.device)
     if emulator := kernel_device(None, options):
         on_it = functools.partial(
             KernelJob, device=emulator, gpu=0, library=NUMPY, readers=(NUMPY,) * 3
@@ -103,7 +106,7 @@ def _host_job(request: Request, options: Options) -> Job:
     return CheckedJob(job, make, inspector, in_panels=True) if request.is_checked else job
 
 
-def _placed(request: Request, device: str | None) -> Job:
+def placed(request: Request, device: str | None) -> Job:
     if device is None and request.strategy is None:
         return faster_of_cpu_and_gpu(request)
     if device == "cpu" or (device is None and isinstance(request.strategy, CpuStrategy)):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from matmill.arrays.numpy_arrays import address_of
+from matmill.arrays.numpy_arrays import address_of, without_repeats
 from matmill.cpu.compiled import CompiledStrategy
 from matmill.cpu.kernel import CpuKernel
 from matmill.cpu.residues import combine
@@ -18,6 +18,7 @@ from matmill.dtypes import HALVES, accumulator, as_scalar, scaling_dtype
 from matmill.errors import DeviceError
 from matmill.options import Scalars
 from matmill.planner import Choice, choose_for_cpu, search_for_cpu
+from matmill.run import gram
 from matmill.run.job import Job, Request
 from matmill.runtime.cpu import this_cpu
 from matmill.strategy import CpuStrategy
@@ -45,9 +46,14 @@ def _forgone_without(kernel: CpuKernel) -> list[float]:
     return [0.0]
 
 
+def _compile_share(choice: Choice[CpuStrategy]) -> float:
+    return choice.strategy._compile_share if isinstance(choice.strategy, CompiledStrategy) else 1
+
+
 class CpuJob(Job):
     device_name = "cpu"
     _is_settled = True  # Else it may yet move to a kernel.
+    _is_lower = False  # Whether any call may have left the upper triangle out.
     _spent = 0.0
     _best: Choice[CpuStrategy] | None = None
     _why_not_compiled = "its kernel would not save enough to repay loading it"
@@ -55,7 +61,7 @@ class CpuJob(Job):
     def __init__(self, request: Request) -> None:
         self.request = request
         problem = request.problem()
-        if request.strategy:
+        if request.strategy or request.structure.is_invariant:
             self._take(search_for_cpu(problem, this_cpu(), request.strategy))
             return
         self._take(choose_for_cpu(problem, this_cpu()))
@@ -63,9 +69,9 @@ class CpuJob(Job):
             self._is_settled = False
             if self.choice.seconds >= _WORTH_A_SEARCH:
                 self._weigh_kernels(runs=0)
-        elif self.choice.seconds >= _SAVED_BY_A_FLOAT_CALL:
+        elif self.choice.seconds >= _WORTH_A_SEARCH:
             best = search_for_cpu(problem, this_cpu(), None)
-            if self.choice.seconds - best.seconds >= _SAVED_BY_A_FLOAT_CALL:
+            if self.choice.seconds - best.seconds >= _SAVED_BY_A_FLOAT_CALL * _compile_share(best):
                 self._take(best)
 
     def others(self) -> Sequence[tuple[str, float | str]]:
@@ -83,6 +89,10 @@ class CpuJob(Job):
             _QUIET.copy().run(shortcut, a, b, out)
         else:
             out = self._run_in_steps(a, b, out, scalars)
+        if (structure := self.request.structure).is_gram and (
+            self._is_lower or not self.request.is_exact
+        ):
+            gram.mirror(out, structure.is_hermitian)
         if not self._is_settled:
             self._spent += self.choice.seconds
             if self._spent >= _WORTH_A_SEARCH:
@@ -93,7 +103,7 @@ class CpuJob(Job):
         """Takes the best strategy's kernel once it is repaid, counting what `runs` have forgone."""
         best = self._best = self._best or search_for_cpu(self.choice.problem, this_cpu(), None)
         if isinstance(best.strategy, CompiledStrategy):
-            saving = self.choice.seconds - best.seconds
+            saving = (self.choice.seconds - best.seconds) / _compile_share(best)
             forgone = _forgone_without(best.strategy._work(best.problem).kernel)
             forgone[0] += runs * saving
             if saving < _SAVED_BY_ONE_CALL and forgone[0] < _SAVED_BY_REPEATS:
@@ -137,12 +147,16 @@ class CpuJob(Job):
         if not (a.size and out.size):
             out[...] = 0
             return out
+        if any(conjugates := self.request.structure.conjugates):
+            a, b = (_conjugated(x) if y else x for x, y in zip((a, b), conjugates, strict=True))
         as_a, as_b, as_out = _as_matrices(a.ndim, b.ndim, out.ndim)
         work = a[as_a], b[as_b], self.request.dtype, self.request.modulus, out[as_out]
+        problem, strategy = self.choice.problem, self.choice.strategy
+        is_lower = problem.structure.is_gram and strategy._skips_upper(problem)
         try:
-            self.choice.strategy._multiply(*work)
+            strategy._multiply(*work, *[True] * is_lower)
         except DeviceError as error:
-            if self.request.strategy:
+            if self.request.strategy or self.request.structure.is_invariant:
                 raise
             self._why_not_compiled = str(error)
             self._take(choose_for_cpu(self.choice.problem, this_cpu()))
@@ -154,7 +168,8 @@ class CpuJob(Job):
         is_bare = p.out.dtype == p.dtype and not (p.has_alpha or p.has_beta or p.modulus)
         # Objects run their own code, which needs the caller's context.
         has_objects = p.a.dtype.hasobject or p.b.dtype.hasobject or p.out.dtype.hasobject
-        suits = is_bare and p.multiplications and not has_objects
+        suits = is_bare and p.multiplications and not (has_objects or any(p.structure.conjugates))
+        self._is_lower |= p.structure.is_gram and choice.strategy._skips_upper(p)
         self.choice, self._shortcut = choice, choice.strategy._shortcut(p) if suits else None
 
     def _scale(self, value: NDArray[Any], out: Any, alpha: Any, beta: Any) -> NDArray[Any]:
@@ -174,6 +189,10 @@ class CpuJob(Job):
                 for new, old in pieces:
                     new += as_scalar(beta, dtype) * old
         return value
+
+
+def _conjugated(x: NDArray[Any]) -> NDArray[Any]:
+    return np.broadcast_to(without_repeats(x).conj(), x.shape)
 
 
 @functools.lru_cache(256)

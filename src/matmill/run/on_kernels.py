@@ -65,6 +65,10 @@ class KernelJob(Job):
         if scalars and self._uses_cublas and self.request.scales_by_zero(scalars):
             return self._lean.run(a, b, out, scalars)
         packed = self._unscaled if scalars is None else self.request.pack_scalars(scalars)
+        return self.run_at(at_a, at_b, out, packed)
+
+    def run_at(self, at_a: int, at_b: int, out: Any, packed: bytes) -> Any:
+        """On the operands at these addresses, with the rest of the kernels' Call."""
         if out is None:
             out = self._allocate()
             at_out = self._pointer_out(out)
@@ -84,7 +88,7 @@ class KernelJob(Job):
             try:
                 scratch = self._allocate_scratch()
             except MemoryError:
-                if self.request.strategy:
+                if self.request.strategy or self.request.structure.is_invariant:
                     raise
                 return self._lean._launch(a, b, out, scalars)
             at_scratch = self._library.pointer(scratch)
@@ -104,6 +108,8 @@ class KernelJob(Job):
                 likely = () if self.request.strategy else kernels_nearby(p.problem, self._facts)
                 runners[id(p)] = over_batch(device, device.load(p.launches, p.gemm, likely), p)
             steps.append((runners[id(p)], p.problem.swapped, *offsets))
+        if mirror := self.choice.mirror(self._facts):
+            steps.append((device.load([mirror]), False, 0, 0, 0))
         if len(steps) == 1 and self._is_aligned and not (self._allocate_scratch or steps[0][1]):
             self._only_runner = steps[0][0]
         self._steps = steps

@@ -62,11 +62,13 @@ class Operands:
         """Yields the plain arrays, with the call's stream current; then finishes the outputs."""
         gpu = self.gpu
         with self._on_host(stream) if gpu is None else self._on_gpu(stream, gpu, writes):
-            plain = [
-                library.plain(array) if library else array
-                for array, library in zip(self._arrays, self._libraries, strict=True)
-            ]
             first = len(self.inputs)
+            plain = [
+                self._plain(array, library, is_out=index >= first)
+                for index, (array, library) in enumerate(
+                    zip(self._arrays, self._libraries, strict=True)
+                )
+            ]
             reached = [
                 self._reach(array, library, is_out=index >= first)
                 for index, (array, library) in enumerate(zip(plain, self._libraries, strict=True))
@@ -80,6 +82,13 @@ class Operands:
                 NUMPY.written(reached[index], self._held[index])
                 if library := self._libraries[index]:
                     library.written(out, plain[index])
+
+    def _plain(self, array: Any, library: Library | None, *, is_out: bool) -> Any:
+        """Kernels conjugate an input as they read it."""
+        is_readable = library is self.lead is not NUMPY and not is_out
+        if not library or (is_readable and library.signature_if_plain(array)):
+            return array
+        return library.plain(array)
 
     def _reach(self, array: Any, library: Library | None, *, is_out: bool) -> Any:
         if self.gpu is None:

@@ -29,6 +29,8 @@ def faster_of_cpu_and_gpu(request: Request) -> Job:
     on_cpu = within_limit(request, CpuJob)
     if on_cpu.seconds <= _ROUND_TRIP_SECONDS or not all(map(is_device_dtype, request.dtypes)):
         return on_cpu
+    if request.structure.is_invariant:  # The choice of device would depend on the sizes.
+        return on_cpu
     multiplications = math.prod(request.out.shape) * request.a.shape[-1]
     if multiplications < _LEAST_FLOAT_MULTIPLICATIONS and not request.is_exact:
         return on_cpu

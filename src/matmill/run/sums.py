@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import FLOAT32, HALVES, DType
 from matmill.options import Scalars
+from matmill.problem import ORDINARY
 from matmill.run.job import Request
 from matmill.run.on_cpu import CpuJob
 
@@ -43,4 +44,5 @@ def finish(request: Request, total: NDArray[Any], out: NDArray[Any], scalars: Sc
     # Each sum is a row of one, times one: that leaves alpha, beta and the modulus to a job.
     arrays = total[..., None], np.ones(1, total.dtype), out
     a, b, target = map(NUMPY.describe, arrays)
-    CpuJob(replace(request, a=a, b=b, out=target, dtype=dtype, strategy=None)).run(*arrays, scalars)
+    scaling = replace(request, a=a, b=b, out=target, dtype=dtype, strategy=None, structure=ORDINARY)
+    CpuJob(scaling).run(*arrays, scalars)

@@ -15,6 +15,7 @@ from matmill.problem import ceil_div
 T = TypeVar("T")
 R = TypeVar("R")
 
+_THREAD_VARIABLES = [f"{x}_NUM_THREADS" for x in ("OMP", "OPENBLAS", "MKL", "NUMBA")]
 _PARTS_PER_THREAD = 8  # So that a thread that starts late, or shares its core, delays little.
 
 
@@ -26,11 +27,12 @@ class Cpu:
 
 @functools.cache
 def this_cpu() -> Cpu:
-    """The cores that this process may use, or as many as OMP_NUM_THREADS allows, as for BLAS."""
+    """The cores that this process may use, or the fewest that a usual variable allows."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return Cpu(min(cores, int(asked) or cores) if asked.isdecimal() else cores)
+    # OpenMP's may be a list, with a count for each level of nesting.
+    asked = (os.environ.get(name, "").partition(",")[0].strip() for name in _THREAD_VARIABLES)
+    return Cpu(min([cores, *(int(x) or cores for x in asked if x.isdecimal())]))
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,8 +17,8 @@ from matmill.runtime.rates import Rates, rates_of
 Constant: TypeAlias = bool | int | DType | str  # A type may be given by its name.
 
 # The first parameter of every kernel (`Call` in problem.cuh): the addresses of a, b, out and the
-# scratch, then alpha and beta in 16 bytes each.
-CALL = struct.Struct("4Q32s")
+# scratch, then 16 bytes each for alpha, beta and the groups' offsets.
+CALL = struct.Struct("4Q48s")
 BUFFERS = ("a", "b", "out", "scratch")
 LEGACY_STREAM = 1  # The stream that all threads share, which the array libraries call 0.
 
@@ -116,6 +116,7 @@ class GemmOperand(NamedTuple):
     pitch: int
     stride: int
     across: bool  # For A and B: memory runs across K, not along it.
+    is_conjugated: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -130,13 +131,14 @@ class Gemm:
     allows_tf32: bool
     is_scaled: bool
     workspace: tuple[int, int]  # Its offset in the scratch, and its size.
+    triangle: str = ""  # "syrk" or "herk", for only the lower one of a Gram product.
 
 
 # Queues loaded launches, given a packed CALL and a stream.
 Runner: TypeAlias = Callable[[bytes, int], None]
 
 
-class KernelDevice(Protocol):
+class KernelDevice(Hashable, Protocol):
     """A CUDA GPU or the emulator."""
 
     name: str

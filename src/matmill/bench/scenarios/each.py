@@ -64,7 +64,7 @@ def _trial(a_shapes: list[Shape], b_shapes: list[Shape], dtype: DType, machine: 
                 return f"product {index} is wrong"
         return None
 
-    trial = Trial(Call(ours, holder.wait), lambda: "grouped", fault)
+    trial = Trial(Call(ours, holder.wait), lambda: "one launch", fault)
     trial.add_peer(machine, "torch", loop)
     return trial
 

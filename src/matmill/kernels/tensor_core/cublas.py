@@ -10,7 +10,7 @@ from pathlib import Path
 from matmill.dtypes import FLOAT32, HALVES, DType, is_integer
 from matmill.kernels.costs import Traffic, multiplies_per_clock, overlapped
 from matmill.kernels.launches import make_kernel, problem_struct
-from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tensor_core.packing import (
     Packer,
     Packing,
@@ -25,6 +25,7 @@ from matmill.runtime.program import Gemm, GemmOperand, Gpu, Kernel, Launch, int6
 from matmill.strategy import Program, UnsuitableError
 
 _THREADS = 256
+_SHORTEST_SYRK_SIDE = 2048  # It never splits K, so its tiles alone must fill the card.
 _LONGEST_TRUNCATED_SUM = 64  # As for our own kernels.
 
 
@@ -34,6 +35,7 @@ class Cublas(TunedStrategy):
 
     name = "cublas"
     summary = "NVIDIA's cuBLAS"
+    _reads_nests = True
 
     def _family(self, spec: Spec) -> Family:
         if not spec.gpu.has_cublas:
@@ -57,16 +59,23 @@ class _Family(Family):
         check_sizes(sizes)
         m, n, k, count, a_count, b_count = sizes
         is_short = k <= _LONGEST_TRUNCATED_SUM
-        ways: list[Variant] = [self._variant(is_short, min(m, n, k) >= 128, False)]
-        if self._spec.out_is_stacked and b_count == 1 and a_count == count:
-            ways.append(self._variant(is_short, min(m * count, n, k) >= 128, True))
+        spec = self._spec
+        has_syrk = spec.schedule == Schedule.TRIANGLE and spec.dtype.char in "fdFD"
+        by_syrk = has_syrk and count == 1 and m >= _SHORTEST_SYRK_SIDE and not spec.allows_tf32
+        ways: list[Variant] = [self._variant(is_short, min(m, n, k) >= 128, False, by_syrk)]
+        if spec.out_is_stacked and not spec.a.nest_rank and b_count == 1 and a_count == count:
+            ways.append(self._variant(is_short, min(m * count, n, k) >= 128, True, False))
         return ways
 
 
 class _Variant(Variant):
     """With `stacks`, a batch that shares B is repacked as one tall matrix."""
 
-    def __init__(self, spec: Spec, is_short: bool, is_large: bool, stacks: bool) -> None:
+    is_symmetric = False
+
+    def __init__(
+        self, spec: Spec, is_short: bool, is_large: bool, stacks: bool, by_syrk: bool
+    ) -> None:
         self.name, self._stacks = "stacked" if stacks else "as it is", stacks
         a, b, operand = spec.a, spec.b, spec.dtype
         # Its tensor cores' long sums drift by more than a float32 result allows.
@@ -80,7 +89,14 @@ class _Variant(Variant):
         has_whole_lines = all(x.length_divisor >= 8 for x in (a, b) if x.by_rows)
         may_align = operand in HALVES and has_whole_lines and spec.out.alignment >= VECTOR_BYTES
         aligns = self._by_pointers or (may_align and is_large)
-        ready = a.dtype == operand and not stacks, b.dtype == operand
+        by_syrk &= operand == spec.dtype
+        self.schedule = Schedule.TRIANGLE if by_syrk else Schedule.RECTANGLE
+        # It conjugates only an operand that it transposes. Packing conjugates the others.
+        conjugates = spec.structure.conjugates
+        suits = not (conjugates[0] and a.by_rows), not conjugates[1] or b.by_rows
+        if by_syrk:  # It reads only A.
+            suits = conjugates[0] == (spec.structure.is_hermitian and not a.by_rows), True
+        ready = a.dtype == operand and suits[0] and not stacks, b.dtype == operand and suits[1]
         scheme = Scheme(operand.name, operand.itemsize, (1, 1), ready)
         self._packer = Packer(spec, scheme, True, VECTOR_BYTES if aligns else 1)
         unpacked = [
@@ -88,7 +104,7 @@ class _Variant(Variant):
         ]
         is_unaligned = any(x.alignment < VECTOR_BYTES for x in unpacked)
         is_unaligned |= operand in HALVES and not has_whole_lines
-        self.cost = _Cost(self._packer, operand, is_unaligned, stacks)
+        self.cost = _Cost(self._packer, operand, is_unaligned, stacks, by_syrk)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         packer, by_pointers = self._packer, self._by_pointers
@@ -108,11 +124,13 @@ class _Variant(Variant):
         def described(
             entry: int, name: str, planes: Planes, size: int, across: bool
         ) -> GemmOperand:
-            buffer, offset = ("scratch", planes.offset) if planes.scratch_bytes else (name, 0)
+            is_packed = entry < 2 and not packer.in_place[entry]
+            buffer, offset = ("scratch", planes.offset) if is_packed else (name, 0)
             if by_pointers:
                 buffer, offset = "scratch", table + 8 * entry * p.count
             stride = planes.matrix_stride * planes.index[0] // size
-            return GemmOperand(buffer, offset, planes.pitch // size, stride, across)
+            is_conjugated = entry < 2 and not is_packed and p.structure.conjugates[entry]
+            return GemmOperand(buffer, offset, planes.pitch // size, stride, across, is_conjugated)
 
         workspace = table + round_up(24 * p.count, 256) * by_pointers
         # What NVIDIA recommends for Hopper and later, and for earlier cards.
@@ -131,6 +149,7 @@ class _Variant(Variant):
             p.allows_tf32,
             p.has_alpha or p.has_beta,
             (workspace, workspace_bytes),
+            ("herk" if p.structure.is_hermitian else "syrk") if self.schedule else "",
         )
         return Program(p, tuple(launches), seconds, workspace + workspace_bytes, gemm)
 
@@ -151,13 +170,15 @@ def multiply_seconds(dtype: DType, gpu: Gpu, allows_tf32: bool) -> float:
 
 
 class _Cost:
-    def __init__(self, packer: Packer, operand: DType, is_unaligned: bool, stacks: bool) -> None:
+    def __init__(
+        self, packer: Packer, operand: DType, is_unaligned: bool, stacks: bool, by_syrk: bool
+    ) -> None:
         spec, gpu, rates = packer.spec, packer.spec.gpu, packer.spec.gpu.rates
         is_half = operand in HALVES
         self._gpu, self._stacks, self._packing = gpu, stacks, packer.seconds
         self._tile = 64 if is_half else 32
         self._epilogue = rates.cublas_half_epilogue if is_half else rates.cublas_float_epilogue
-        self._multiply = multiply_seconds(operand, gpu, spec.allows_tf32)
+        self._multiply = multiply_seconds(operand, gpu, spec.allows_tf32) / (1 + by_syrk)
         if is_half and is_unaligned:
             self._multiply *= rates.cublas_unaligned_half_issue
         self._vector_traffic = rates.cublas_unaligned_vector_traffic if is_unaligned else 1

@@ -184,6 +184,9 @@ struct SignedPart {
 };
 
 // What multiplies one part of A, towards one part of the result: [[re, im], [-im, re]] of B.
+// Conjugating either operand changes only these signs.
 constexpr INLINE SignedPart part_of_b(int a_part, int result_part) {
-  return {a_part ^ result_part, a_part > result_part};
+  const int b_part = a_part ^ result_part;
+  const bool is_flipped = (a_part && A_CONJUGATED) != (b_part && B_CONJUGATED);
+  return {b_part, (a_part > result_part) != is_flipped};
 }

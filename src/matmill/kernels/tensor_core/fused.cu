@@ -5,9 +5,9 @@
 // memory (loader.cuh). Blocks are persistent: each takes tile after tile, and fetches the next step
 // of K, of this tile or the next, while it multiplies. Each warp has MMAS_M × MMAS_N of mma.sync's
 // 16 × 8 accumulator fragments.
+#include "../scheduler.cuh"
 #include "../sectors.cuh"
 #include "loader.cuh"
-#include "scheduler.cuh"
 
 constexpr int WARPS_N = TILE_N / (8 * MMAS_N);
 static_assert(TILE_M / (16 * MMAS_M) * WARPS_N * 32 == THREADS);
@@ -65,8 +65,9 @@ struct Warp {
       for_each_pair(partial, [&](int row, int col, Accumulator* pair) {
         UNROLL
         for (int i = 0; i < 2; ++i)
-          Arithmetic::multiply_add(pair[i], stage.a.whole<Accumulator>(row, k),
-                                   stage.b.whole<Accumulator>(col + i, k));
+          Arithmetic::multiply_add(
+              pair[i], conjugate_if<A_CONJUGATED>(stage.a.whole<Accumulator>(row, k)),
+              conjugate_if<B_CONJUGATED>(stage.b.whole<Accumulator>(col + i, k)));
       });
     UNROLL
     for (int i = 0; i < MMAS_M * MMAS_N * 4; ++i) {
@@ -103,26 +104,29 @@ struct Warp {
 };
 
 template <class Words>
-INLINE void multiply_all_tiles(const Call& call, const Problem& p) {
-  const TileScheduler<TILE_M, TILE_N, STEP> tiles{p};
-  TileLoader<A, TILE_M, A_ALONG_K, A_WIDTH, A_ALIGNED> a(rows_of_a(call, p, 0));
-  TileLoader<B, TILE_N, B_ALONG_K, B_WIDTH, B_ALIGNED> b(cols_of_b(call, p, 0));
-  const auto begin = [&](const WorkTile& work) {
-    a.seek(rows_of_a(call, p, work.matrix).first, work.row, p.m, work.first * STEP);
-    b.seek(cols_of_b(call, p, work.matrix).first, work.col, p.n, work.first * STEP);
-    return work;
+INLINE void multiply_all_tiles(const Call& call, const Products& p) {
+  Scheduler<TILE_M, TILE_N, STEP> tiles{call, p};
+  TileLoader<A, TILE_M, A_ALONG_K, A_WIDTH, A_ALIGNED> a;
+  TileLoader<B, TILE_N, B_ALONG_K, B_WIDTH, B_ALIGNED> b;
+  WorkTile next;
+  const auto begin = [&](uint32 number) {
+    if (!tiles.find(number, next)) return false;
+    a.seek(tiles.a(next), next.row, tiles.m(next), next.first * STEP);
+    b.seek(tiles.b(next), next.col, tiles.n(next), next.first * STEP);
+    return true;
   };
-  const auto depth_of = [&](int step) { return smaller(int(p.k) - step * STEP, STEP); };
+  const auto depth_of = [&](int step) { return smaller(tiles.k(next) - step * STEP, STEP); };
   const auto fetch = [&](int depth) {
-    a.fetch(depth, call.a + p.a.end), b.fetch(depth, call.b + p.b.end);
+    a.fetch(depth, tiles.end_of_a(next)), b.fetch(depth, tiles.end_of_b(next));
   };
 
-  WorkTile next = begin(tiles[blockIdx.x]);
-  fetch(depth_of(next.first));
-  for (int buffer = 0; uint32(next.number) < tiles.count;) {
+  bool has_next = begin(blockIdx.x);
+  if (has_next) fetch(depth_of(next.first));
+  for (int buffer = 0; has_next;) {
     const WorkTile work = next;
     Warp<Words> warp;
-    const bool is_inside = work.row + warp.row < int(p.m) && work.col + warp.col < int(p.n);
+    const bool is_inside =
+        work.row + warp.row < tiles.m(work) && work.col + warp.col < tiles.n(work);
     NO_UNROLL
     for (int step = work.first; step < work.last; ++step, buffer ^= 1) {
       Stage& stage = (&dynamic_shared<Stage>())[buffer];
@@ -141,8 +145,7 @@ INLINE void multiply_all_tiles(const Call& call, const Problem& p) {
 
       int next_depth = 0;
       if (step + 1 < work.last) a.advance(), b.advance(), next_depth = depth_of(step + 1);
-      else if (uint32(next.number += gridDim.x) < tiles.count)
-        next = begin(tiles[next.number]), next_depth = depth_of(next.first);
+      else if ((has_next = begin(next.number + gridDim.x))) next_depth = depth_of(next.first);
       fetch(next_depth);
 
       if (!is_inside) continue;
@@ -150,14 +153,15 @@ INLINE void multiply_all_tiles(const Call& call, const Problem& p) {
       else if constexpr (Words::OUTLIERS_STAY_WHOLE) warp.multiply_whole(stage);
       else if constexpr (Words::SURVEYED) warp.template multiply<true>(stage, depth);
     }
-    const Output out = Output::of(call, p, work.matrix, work.split);
+    const Output out = tiles.output(work);
     if constexpr (STAGED_OUTPUT) warp.store_by_sectors(out, work);
     else warp.store_pairs(out, work);
   }
+  tiles.finish(THREADS);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    fused(const __grid_constant__ Call call, const __grid_constant__ Problem p) {
+    fused(const __grid_constant__ Call call, const __grid_constant__ Products p) {
   griddepcontrol_wait();
   multiply_all_tiles<Words>(call, p);
 }

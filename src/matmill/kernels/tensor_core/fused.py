@@ -15,7 +15,7 @@ from matmill.kernels.launches import (
     make_kernel,
     persistent_blocks,
 )
-from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tensor_core.fused_feeds import MMA_WORDS, Feed, Words
 from matmill.kernels.tensor_core.schemes import LONGEST_RAW_BOOL
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
@@ -61,6 +61,7 @@ class Fused(TunedStrategy):
 
     name = "fused"
     summary = "mma.sync tensor cores, with the operands cut as they are loaded"
+    _ragged_axes = "mk"
 
     tile: tuple[int, int] | None = None
     splits: int | None = None
@@ -78,6 +79,8 @@ class Fused(TunedStrategy):
 class _Family(Family):
     def __init__(self, settings: Fused, spec: Spec) -> None:
         self._settings, self._spec, self._words = settings, spec, Words.of(spec)
+        if self._words.drifts and spec.schedule == Schedule.K_GROUPS:
+            raise UnsuitableError("a long group's sums would drift")
         self._feeds = Feed.of(spec.a, self._words), Feed.of(spec.b, self._words)
         self.handicap = spec.gpu.rates.special_kernel_handicap
         self._variants = functools.cache(self._make_variants)
@@ -102,14 +105,14 @@ class _Family(Family):
 
     def _make_variants(
         self, tile: Pair, depths: int, is_one_chain: bool, is_cut_across: bool
-    ) -> list[_Variant]:
+    ) -> list[FusedVariant]:
         """At the two greatest depths that fit."""
         words = self._words
         # Doubles round properly, so a short sum of them needs no fresh start.
         is_plain = words.word_bytes == 8 and (is_one_chain or depths < len(_DEPTHS))
         longest = _LONGEST_CHAIN * MMA_WORDS * words.per_word * (8 if is_one_chain else 1)
         longest = longest if words.drifts and not is_plain else 0
-        blocks = [_Variant(self._spec, self._feeds, tile, x, longest) for x in _DEPTHS[:depths]]
+        blocks = [FusedVariant(self._spec, self._feeds, tile, x, longest) for x in _DEPTHS[:depths]]
         fitting = [block for block in blocks if block.per_sm][-2:]
         for block in fitting:
             block.cost = block.make_cost(self._settings.splits, is_cut_across)
@@ -132,7 +135,7 @@ def _instruction_clocks(spec: Spec, words: Words, is_promoted: bool) -> float:
     return issue * 16 * 8 * 8 / (rates.float64_tensor_lanes / 4)
 
 
-class _Variant(Variant):
+class FusedVariant(Variant):
     """`per_sm` is 0 if it needs too many registers or shared bytes.
 
     With a `longest_split`, each product is summed from zero, and K is split at that length.
@@ -147,6 +150,9 @@ class _Variant(Variant):
         self._spec, self._feeds, self._tile, self._depth = spec, feeds, tile, depth
         (rows, cols), (warps_m, warps_n) = tile, _TILES[tile]
         self._words, self._warps, self._longest = feeds[0].words, warps_m * warps_n, longest_split
+        is_oblong_triangle = spec.schedule == Schedule.TRIANGLE and rows != cols
+        self.schedule = Schedule.RECTANGLE if is_oblong_triangle else spec.schedule
+        self.is_symmetric = is_integer(spec.dtype) or self._words.planes == 1
         self._down, self._across = rows // warps_m // 16, cols // warps_n // 8
         sides = list(zip(feeds, tile, strict=True))
         runs = [(x, x.runs(lines, depth, 32 * self._warps)) for x, lines in sides]
@@ -191,7 +197,9 @@ class _Variant(Variant):
         )
         # An SM has four quarters, each with its share of the warps.
         share = self._warps / 4 if self.per_sm > 1 else ceil_div(self._warps, 4)
-        has_rival = gpu.has_cublas and not is_integer(spec.dtype)
+        has_rival = (
+            gpu.has_cublas and not is_integer(spec.dtype) and spec.schedule <= Schedule.TRIANGLE
+        )
         return TiledCost(
             spec,
             (*self._tile, k),
@@ -206,12 +214,13 @@ class _Variant(Variant):
             splits=splits,
             longest_split=self._longest or 1 << 62,
             slowdown=rates.fused_caution if has_rival else 1,
+            schedule=self.schedule,
         )
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         cost, a, b = self.cost, p.a, p.b
-        split = SplitK(p, self._spec, splits, cost.tile[2])
-        tiles = cost.tiles(p.m, p.n, p.count) * split.count
+        split = SplitK(p, self._spec, splits, cost.tile[2], self.schedule)
+        tiles = cost.most_tiles(p, split.count)
         strides = a.row_stride, a.col_stride, b.row_stride, b.col_stride
         reach = max(p.m, p.n, p.k, max(map(abs, strides)) * a.dtype.itemsize)
         reach = max(reach, self._by_sectors * abs(p.out.row_stride) * p.out.dtype.itemsize // 4)
@@ -221,6 +230,10 @@ class _Variant(Variant):
         kernel, structs = self.kernel(split.count > 1), (split.problem_struct,)
         launch = Launch(kernel, blocks, 32 * self._warps, structs, self._shared_bytes)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
+
+    def listed_launch(self, table: bytes, tiles: int) -> Launch:
+        blocks, threads = min(tiles, self.cost.resident), 32 * self._warps
+        return Launch(self.kernel(False), blocks, threads, (table,), self._shared_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
         constants: dict[str, Constant] = {
@@ -238,5 +251,11 @@ class _Variant(Variant):
         source, spec = Path(__file__).with_suffix(".cu"), self._spec
         width = min(2, spec.out.length_divisor)
         return make_kernel(
-            source, spec, 32 * self._warps, constants, out_width=width, is_split=is_split
+            source,
+            spec,
+            32 * self._warps,
+            constants,
+            out_width=width,
+            is_split=is_split,
+            schedule=self.schedule,
         )

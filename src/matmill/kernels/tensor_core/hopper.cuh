@@ -77,13 +77,14 @@ INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 
 INLINE void tma_store(const void* from, const TensorMap& map, int x, int y, int z) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
       "r"(shared_address(from)), "r"(x), "r"(y), "r"(z)
       : "memory");
 }
 
-// Waits until all but PENDING of this thread's stores have read their shared memory.
+INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but PENDING of this thread's commits have read their shared memory.
 template <int PENDING>
 INLINE void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");

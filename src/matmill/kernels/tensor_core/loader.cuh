@@ -109,15 +109,14 @@ struct TileLoader {
   static constexpr uint32 PERIOD = ALIGNED || sizeof(T) >= 4 ? 1 : 4 / sizeof(T);
 
   const int inner = threadIdx.x % ROW_THREADS, outer = threadIdx.x / ROW_THREADS;
-  const int stride;  // From a run to the one below it.
+  int stride;  // From a run to the one below it.
   const T* first;
   int lines;
   Run<T, WIDTH, ALIGNED> fetched[LOADS][RUNS];
 
-  INLINE TileLoader(Lines<T> source) : stride(ALONG_K ? source.line_stride : source.k_stride) {}
-
-  INLINE void seek(const T* matrix, int line, int64 all_lines, int k) {
-    first = matrix + int64((ALONG_K ? line : k) + outer * RUNS) * stride +
+  INLINE void seek(Lines<T> matrix, int line, int64 all_lines, int k) {
+    stride = ALONG_K ? matrix.line_stride : matrix.k_stride;
+    first = matrix.first + int64((ALONG_K ? line : k) + outer * RUNS) * stride +
             ((ALONG_K ? k : line) + inner * WIDTH);
     lines = valid_count(line, all_lines, LINES);
   }

@@ -101,9 +101,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   griddepcontrol_wait();
   Scheme scheme(call, p, packing, MainLoop::ACCUMULATORS, THREADS);
   if (!scheme.usable) return;
-  const TileScheduler<TILE, TILE, STEP> tiles{p};
-  for (uint32 index = blockIdx.x; index < tiles.count; index += gridDim.x) {
-    const WorkTile work = tiles[index];
+  TileScheduler<TILE, TILE, STEP> tiles{call, p};
+  WorkTile work;
+  for (uint32 number = blockIdx.x; tiles.find(number, work); number += gridDim.x) {
     MainLoop loop{
         {packing.a.matrix<A_IN_PLACE>(call.a, call, p, work.matrix), packing.a, work.row, p.m},
         {packing.b.matrix<B_IN_PLACE>(call.b, call, p, work.matrix), packing.b, work.col, p.n},
@@ -111,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     scheme.multiply(loop, work);
     if (!scheme.finishes) continue;
 
-    const Output out = Output::of(call, p, work.matrix, work.split);
+    const Output out = tiles.output(work);
     UNROLL
     for (int i = 0; i < MainLoop::ACCUMULATORS; i += 2) {
       const Accumulator pair[2] = {scheme.sum(loop, i), scheme.sum(loop, i + 1)};
@@ -120,4 +120,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       out.store<2>(work.row + row, work.col + col, pair);
     }
   }
+  if (scheme.finishes) tiles.finish(THREADS);
 }

@@ -34,6 +34,7 @@ class Mma(TunedStrategy):
 
     name = "mma"
     summary = "8-bit limbs on mma.sync tensor cores"
+    _ragged_axes, _reads_nests = "m", True
 
     tile: int | None = None
     splits: int | None = None
@@ -75,7 +76,7 @@ class _Variant(Variant):
         self.name, self._packer, self._tile = str(tile), packer, tile
         self._shared_bytes = _STAGES * 2 * tile * STEP_BYTES
         spec, scheme, rates = packer.spec, packer.scheme, packer.spec.gpu.rates
-        products = scheme.typical_products
+        products, self.schedule = scheme.typical_products, spec.schedule
         step = tile**2 * STEP_BYTES / rates.int8_mma_lanes
         step = products * overlapped(step, 2 * tile * rates.mma_fragment_clocks)
         storing = rates.mma_store_clocks + rates.spill_clocks * (scheme.spills and products > 1)
@@ -92,12 +93,13 @@ class _Variant(Variant):
             splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
             launches=1 + packer.launches,
             packing=packer.seconds,
+            schedule=spec.schedule,
         )
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         packer, area = self._packer, self._tile**2
-        split = SplitK(p, packer.spec, splits, packer.scheme.step)
-        tiles = self.cost.tiles(p.m, p.n, p.count) * split.count
+        split = SplitK(p, packer.spec, splits, packer.scheme.step, self.schedule)
+        tiles = self.cost.most_tiles(p, split.count)
         blocks, kernel = min(tiles, self.cost.resident), self.kernel(split.count > 1)
 
         def multiply(structs: tuple[bytes, bytes]) -> list[Launch]:
@@ -109,4 +111,12 @@ class _Variant(Variant):
     def _make_kernel(self, is_split: bool) -> Kernel:
         source, packer = Path(__file__).with_suffix(".cu"), self._packer
         constants = {**packer.constants, "TILE": self._tile}
-        return make_kernel(source, packer.spec, _THREADS, constants, out_width=2, is_split=is_split)
+        return make_kernel(
+            source,
+            packer.spec,
+            _THREADS,
+            constants,
+            out_width=2,
+            is_split=is_split,
+            schedule=self.schedule,
+        )

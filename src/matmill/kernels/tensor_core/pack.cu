@@ -21,9 +21,9 @@ struct Pass {
 
 // How a thread takes one operand: in register tiles of LINES by DEPTH, writing COPIES lines for
 // each read.
-template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, int COPIES>
+template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, int COPIES, bool IS_B>
 struct Operand {
-  Lines<T> source;
+  conditional_t<IS_B ? B_NESTED : A_NESTED, NestedLines<T, NEST_RANK>, Lines<T>> source;
   const Strides& strides;
   int64 lines;
   const Planes& planes;
@@ -32,12 +32,15 @@ struct Operand {
 
 // Writes the first `wanted` planes, and returns the survey. A `speculative` pass stops writing at
 // the first value that needs a second plane, and stops altogether at one that needs them all.
-template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, int COPIES, class Cutter>
-INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES>& operand,
+template <class T, int LINES, int DEPTH, bool ALONG_K, int WIDTH, int COPIES, bool IS_B,
+          class Cutter>
+INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES, IS_B>& operand,
                            const Problem& p, uint8* scratch, Cutter cutter, int wanted,
                            bool speculative) {
   const auto& [source, strides, lines, planes, rank] = operand;
   constexpr int PACKED = DEPTH * PARTS, NEAR = 4;
+  // Where complex numbers are taken apart, `part_of_b` sees to this.
+  constexpr bool CONJUGATES = PARTS == 1 && (IS_B ? B_CONJUGATED : A_CONJUGATED);
   // Neighbouring threads follow the source, but always write at least 64 bytes together.
   const int64 depths = ceil_div(p.k, DEPTH), near = ALONG_K ? depths : smaller<int64>(NEAR, depths);
   const int64 far = ALONG_K ? 1 : ceil_div(depths, NEAR), groups = ceil_div(lines, LINES);
@@ -49,7 +52,7 @@ INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES
     if (!ALONG_K) k += take(matrix, far) * near * DEPTH;
     if (k >= p.k) continue;
 
-    Lines<T> from = source.from(line, k);
+    auto from = source.from(line, k);
     UNROLL
     for (int axis = 0; axis < BATCH_RANK; ++axis)
       if (BATCH_RANK == 1) from.first += matrix * strides.batch[0];
@@ -77,7 +80,8 @@ INLINE uint64 pack_operand(const Operand<T, LINES, DEPTH, ALONG_K, WIDTH, COPIES
         UNROLL
         for (int j = 0; j < PACKED; ++j) {
           const auto part = COPIES > 1 ? part_of_b(j % PARTS, i % COPIES) : SignedPart{j % PARTS};
-          pieces.set(j, cutter.cut(tile.at(i / COPIES, j / PARTS), plane, part));
+          const T element = conjugate_if<CONJUGATES>(tile.at(i / COPIES, j / PARTS));
+          pieces.set(j, cutter.cut(element, plane, part));
         }
         if (i / COPIES < valid)
           store(reinterpret_cast<Packed*>(to + plane * plane_stride + i * pitch), pieces);
@@ -103,10 +107,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   // B is taken from the far end of the grid, so that small operands are packed side by side.
   const int rank = blockIdx.x * THREADS + threadIdx.x;
   const int rank_from_end = (gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x;
-  const Operand<A, A_LINES, A_DEPTH, A_ALONG_K, A_WIDTH, 1> a = {rows_of_a(call, p, 0), p.a, p.m,
-                                                                 packing.a, rank};
-  const Operand<B, B_LINES, B_DEPTH, B_ALONG_K, B_WIDTH, PARTS> b = {cols_of_b(call, p, 0), p.b,
-                                                                     p.n, packing.b, rank_from_end};
+  const Operand<A, A_LINES, A_DEPTH, A_ALONG_K, A_WIDTH, 1, false> a = {rows_of_a(call, p, 0), p.a,
+                                                                        p.m, packing.a, rank};
+  const Operand<B, B_LINES, B_DEPTH, B_ALONG_K, B_WIDTH, PARTS, true> b = {
+      cols_of_b(call, p, 0), p.b, p.n, packing.b, rank_from_end};
 
   const bool speculative = pass.which == FIRST_PLANE;
   int a_planes = speculative ? 1 : 8, b_planes = a_planes;
@@ -128,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   Vector<uint64, 2> survey = {};
   if (!A_IN_PLACE && (pass.which != REST || a_planes > 1))
     survey.set(0, pack_operand(a, p, call.scratch, SchemeCutter{}, a_planes, speculative));
-  if (!B_IN_PLACE && (pass.which != REST || b_planes > 1))
+  if (!B_IN_PLACE && !B_SHARES_PLANES && (pass.which != REST || b_planes > 1))
     survey.set(1, pack_operand(b, p, call.scratch, SchemeCutter{}, b_planes, speculative));
   if (!SURVEYED || pass.which == REST) return;
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from matmill.kernels.costs import Traffic
@@ -89,6 +89,9 @@ class Packer:
             here and not x.by_rows for x, here in zip(spec[:2], self.in_place, strict=True)
         ]
         self.launches = int(not all(self.in_place))
+        is_cut_alike = scheme.parts == 1 and not (scheme.moduli or spec.structure.is_hermitian)
+        #: Whether B is not packed, because its planes would be A's.
+        self.shares_planes = spec.structure.is_gram and is_cut_alike and not any(self.in_place)
 
     def traffic(self, factor: float) -> Traffic:
         """Of the main loop."""
@@ -116,7 +119,7 @@ class Packer:
         def each(side: int, x: Layout) -> float:
             read = SECTOR_BYTES if x.is_scattered else x.dtype.itemsize
             moving = rates.pack_traffic * (read + self._packed_bytes(side)) / gpu.bandwidth
-            return 0.0 if self.in_place[side] else moving
+            return 0.0 if self.in_place[side] or (side and self.shares_planes) else moving
 
         return self.launches * rates.pack_seconds, each(0, self.spec.a), each(1, self.spec.b)
 
@@ -135,6 +138,7 @@ class Packer:
             "SURVEYED": scheme.surveyed,
             "A_IN_PLACE": self.in_place[0],
             "B_IN_PLACE": self.in_place[1],
+            "B_SHARES_PLANES": self.shares_planes,
         }
 
     @functools.cached_property
@@ -185,7 +189,13 @@ class Packing:
     def __init__(self, packer: Packer, p: Problem, start: int) -> None:
         self._packer = packer
         self.a = a = packer.planes(p, 0, start)
-        self.b = b = packer.planes(p, 1, start + a.scratch_bytes)
+        is_shared = packer.shares_planes
+        b = (
+            replace(a, scratch_bytes=0)
+            if is_shared
+            else packer.planes(p, 1, start + a.scratch_bytes)
+        )
+        self.b = b
         self._surveys = start + a.scratch_bytes + b.scratch_bytes
         # Of pack.cu: enough for the planes, but no more than the card holds at once.
         each = 16 * _THREADS

@@ -2,8 +2,8 @@
 //
 // formats.cuh says how an element is cut into planes and which pairs are multiplied.
 // An element becomes PARTS packed values in each plane: two where a complex one is taken apart.
+#include "../scheduler.cuh"
 #include "formats.cuh"
-#include "scheduler.cuh"
 
 // Every main loop advances along K by this many bytes a step: one swizzled row of shared memory.
 constexpr int STEP_BYTES = 128;
@@ -51,7 +51,7 @@ struct Surveys {
       UNROLL
       for (int i = first; i < first + 32 * IN_FLIGHT; i += 32) {
         const auto seen = i < int(packing.blocks) ? load<2>(words + 2 * i) : Vector<uint64, 2>{};
-        a |= seen[0], b |= seen[1];
+        a |= seen[0], b |= seen[B_SHARES_PLANES ? 0 : 1];
       }
     }
     UNROLL

@@ -90,11 +90,13 @@ struct Producer : PipelineState {
 struct Consumer : PipelineState {
   static constexpr int ACCUMULATORS = TILE_N / 2;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
-  int buffer = 0;  // Which of the warp's two boxes is next.
+  int buffer = 0;        // Which of the warp's two boxes is next.
+  bool is_idle = false;  // Its rows lie past the end of their group.
   uint32 acc[ACCUMULATORS];
 
   template <class X, class Y>
   INLINE void run(int, int, int first, int last) {
+    if (is_idle) return skip(first, last);
     int previous = -1, step = first;
     fence_registers(acc);
     NO_UNROLL
@@ -115,6 +117,7 @@ struct Consumer : PipelineState {
   // Meanwhile the other warpgroup keeps the tensor cores busy.
   template <class X>
   INLINE void run_promoted(int first, int last) {
+    if (is_idle) return skip(first, last);
     constexpr int AT_ONCE = smaller(ACCUMULATORS, 64);
     uint32 partial[AT_ONCE] = {};
     NO_UNROLL
@@ -149,6 +152,12 @@ struct Consumer : PipelineState {
     for (int i = 1; i < 4; ++i)
       wgmma_async<X, Y, true, A_MN_MAJOR, B_MN_MAJOR>(into, a + i * A_NEXT, b + i * B_NEXT);
     wgmma_commit();
+  }
+
+  INLINE void skip(int first, int last) {
+    NO_UNROLL
+    for (int step = first; step < last; ++step, advance())
+      shared.full[stage].wait(phase), __syncwarp(), release(stage);
   }
 
   INLINE void release(int done) {
@@ -186,8 +195,19 @@ struct Consumer : PipelineState {
       if (TMA_STORE) fence_proxy_async();
       __syncwarp();
       if (!TMA_STORE) store_rows(box, out, row, col);
+      else if (SCHEDULE == ROW_GROUPS && row + 16 > out.m) store_last_rows(box, out, row, col);
       else if (lane == 0) tma_store(box, map, col, row, matrix);
+      if (TMA_STORE && lane == 0) tma_store_commit();
     }
+  }
+
+  // TMA would go on into the next group's rows.
+  INLINE void store_last_rows(const uint8* box, const Output& out, int row, int col) const {
+    constexpr int WIDTH = 16 / sizeof(Output::Element);
+    col += lane % 8 * WIDTH;
+    for (int i = lane / 8; row + i < out.m && col < out.n; i += 4)
+      store(out.first + (row + i) * out.row_stride + col,
+            load<WIDTH>(reinterpret_cast<const Output::Element*>(box + swizzled(i, lane % 8))));
   }
 
   INLINE void store_rows(const uint8* box, const Output& out, int row, int col) const {
@@ -208,13 +228,14 @@ struct Consumer : PipelineState {
   }
 };
 
+using Tiles = TileScheduler<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N, STEP, PARTS>;
+
 // Calls `each` with every tile that falls to this block.
 template <class Each>
-INLINE void for_my_tiles(const Problem& p, Each each) {
-  const TileScheduler<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N, STEP, PARTS> tiles{p};
+INLINE void for_my_tiles(Tiles& tiles, Each each) {
+  WorkTile work;
   NO_UNROLL
-  for (uint32 index = blockIdx.x / CLUSTER; index < tiles.count; index += gridDim.x / CLUSTER) {
-    WorkTile work = tiles[index];
+  for (uint32 index = blockIdx.x / CLUSTER; tiles.find(index, work); index += gridDim.x / CLUSTER) {
     work.row += blockIdx.x % CLUSTER_M * TILE_M, work.col += blockIdx.x % CLUSTER_N * TILE_N;
     work.number = work.number * CLUSTER + blockIdx.x % CLUSTER;
     each(work);
@@ -236,6 +257,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) __cluster_d
   griddepcontrol_wait();
   Scheme scheme(call, p, packing, Consumer::ACCUMULATORS, CONSUMERS);
   if (!scheme.usable) return;
+  Tiles tiles{call, p};
 
   // Three warpgroups cannot all have the registers that consumers need: the producer's gives
   // some up.
@@ -244,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) __cluster_d
     if constexpr (REALLOCATES_REGISTERS) setmaxnreg_dec<40>();
     if (threadIdx.x != CONSUMERS) return;
     Producer producer{{}, a_map, b_map, int(tma.stage_bytes)};
-    for_my_tiles(p, [&](const WorkTile& work) {
+    for_my_tiles(tiles, [&](const WorkTile& work) {
       producer.row = work.row, producer.a_matrix = p.offset(packing.a.index, work.matrix);
       producer.col = work.col, producer.b_matrix = p.offset(packing.b.index, work.matrix);
       scheme.multiply(producer, work);
@@ -253,14 +275,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) __cluster_d
   } else {
     if constexpr (REALLOCATES_REGISTERS) setmaxnreg_inc<232>();
     Consumer consumer;
-    for_my_tiles(p, [&](const WorkTile& work) {
+    for_my_tiles(tiles, [&](const WorkTile& work) {
       UNROLL
       for (uint32& sum : consumer.acc) sum = 0;
+      consumer.is_idle = SCHEDULE == ROW_GROUPS && work.row + consumer.warp / 4 * 64 >= work.end;
       scheme.multiply(consumer, work);
       if (!scheme.finishes) return;
-      consumer.store_tile(scheme, Output::of(call, p, work.matrix, work.split), out_map, work.row,
-                          work.col, p.offset(tma.out_index, work.matrix));
+      consumer.store_tile(scheme, tiles.output(work), out_map, work.row, work.col,
+                          p.offset(tma.out_index, work.matrix));
     });
+    if (scheme.finishes) tiles.finish(CONSUMERS);
     if (TMA_STORE && consumer.lane == 0) tma_store_wait_read<0>();
   }
 }

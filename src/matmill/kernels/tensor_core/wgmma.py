@@ -17,7 +17,7 @@ from matmill.kernels.launches import (
     make_kernel,
     persistent_blocks,
 )
-from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tensor_core.packing import (
     Packer,
     Packing,
@@ -51,6 +51,7 @@ class Wgmma(TunedStrategy):
 
     name = "wgmma"
     summary = "Hopper's tensor cores, fed by TMA"
+    _ragged_axes, _reads_nests = "m", True
 
     tile: tuple[int, int] | None = None
     cluster: tuple[int, int] | None = None
@@ -83,10 +84,12 @@ class _Family(Family):
         scheme, settings = self._scheme.at(self._spec, sizes), self._settings
         m, n, count = sizes.m, sizes.n * scheme.parts, sizes.matrices
         tiles = [settings.tile] if settings.tile else _tiles_for(m, n, count, self._spec)
+        is_ragged = self._spec.schedule == Schedule.ROW_GROUPS
+        clusters_for = _clusters_for_groups if is_ragged else _clusters_for
         return [
             self._variant(scheme, tile, cluster)
             for tile in tiles
-            for cluster in ([settings.cluster] if settings.cluster else _clusters_for(tile, m, n))
+            for cluster in ([settings.cluster] if settings.cluster else clusters_for(tile, m, n))
         ]
 
     def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair) -> Variant:
@@ -122,6 +125,11 @@ def _clusters_for(tile: Pair, m: int, n: int) -> list[Pair]:
     return [(2, 1) if idle_down <= idle_across else (1, 2)]
 
 
+def _clusters_for_groups(tile: Pair, m: int, n: int) -> list[Pair]:
+    """Blocks above each other would seldom both have rows of one group."""
+    return [(1, 1), (1, 2)] if tile[0] == 128 and -(-n // tile[1]) % 2 == 0 else [(1, 1)]
+
+
 class _Variant(Variant):
     def __init__(self, packer: Packer, tile: Pair, cluster: Pair, splits: int | None) -> None:
         self.name = "{}x{} by {}x{}".format(*tile, *cluster)
@@ -140,6 +148,9 @@ class _Variant(Variant):
         self._stores_by_tma = is_whole and is_wide and not spec.has_beta
         # Split floats need a plain kernel behind them, for the values that cannot be split.
         self._has_fallback = packer.scheme.surveyed and not is_integer(spec.dtype)
+        self.schedule = spec.schedule
+        is_one_pair = packer.scheme.products[1] * packer.scheme.parts == 1
+        self.is_symmetric = is_integer(spec.dtype) or is_one_pair
         self.cost: TiledCost = self._cost(splits)
 
     def _cost(self, splits: int | None) -> TiledCost:
@@ -168,12 +179,13 @@ class _Variant(Variant):
             cluster=self._cluster,
             launches=1 + packer.launches + self._has_fallback,
             packing=(once + self._has_fallback * rates.launch_seconds, each[0], each[1]),
+            schedule=spec.schedule,
         )
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         packer, cost, (rows, cols) = self._packer, self.cost, self._tile
-        split = SplitK(p, packer.spec, splits, cost.tile[2])
-        tiles, is_split = cost.tiles(p.m, p.n, p.count) * split.count, split.count > 1
+        split = SplitK(p, packer.spec, splits, cost.tile[2], self.schedule)
+        tiles, is_split = cost.most_tiles(p, split.count), split.count > 1
         blocks = min(tiles, cost.resident)
         if self._cluster == (1, 1):
             blocks = persistent_blocks(p, rows, cost.tile[1], tiles, blocks)
@@ -230,7 +242,13 @@ class _Variant(Variant):
         }
         source = Path(__file__).with_suffix(".cu")
         return make_kernel(
-            source, packer.spec, self._threads, constants, out_width=4, is_split=is_split
+            source,
+            packer.spec,
+            self._threads,
+            constants,
+            out_width=4,
+            is_split=is_split,
+            schedule=self.schedule,
         )
 
 
@@ -244,7 +262,15 @@ def _fallback_kernel(packer: Packer, is_split: bool) -> tuple[Kernel, int]:
     spec, tile = packer.spec, block_tiles(packer.spec.dtype)[0]
     constants = {**packer.constants, **tile.constants(spec, is_long=True)}
     source = Path(__file__).with_name("fallback.cu")
-    kernel = make_kernel(source, spec, tile.threads, constants, out_width=4, is_split=is_split)
+    kernel = make_kernel(
+        source,
+        spec,
+        tile.threads,
+        constants,
+        out_width=4,
+        is_split=is_split,
+        schedule=spec.schedule,
+    )
     return kernel, tile.threads
 
 

@@ -5,25 +5,21 @@ They go one of two ways: together, `by_address`; or kind by kind, `by_matmul`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from matmill.arrays import LIBRARIES
 from matmill.arrays.base import Library
 from matmill.arrays.numpy_arrays import NUMPY
-from matmill.kernels.grouped import grouped_launches as grouped_launches
+from matmill.kernels.listed import FEWEST_LARGE
 from matmill.options import Options, Scalars
-from matmill.run import find_job as find_job
-from matmill.run import multiply as multiply
 from matmill.run import plan
 from matmill.run.each import by_address, by_matmul
 from matmill.run.each.overlaps import with_inputs_safe
 from matmill.run.each.pairs import Kind, Pairs, Step, indices_by
 from matmill.run.jobs import devices_differ, kernel_device
 from matmill.run.operands import Operands
-from matmill.run.overflow import CheckedJob as CheckedJob
-from matmill.runtime.program import CALL as CALL
-from matmill.runtime.program import KernelDevice as KernelDevice
 
 
 def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options) -> list[Any]:
@@ -72,17 +68,27 @@ def _run(
     if pairs.out and (safe := with_inputs_safe(pairs, kinds, lead, gpu)):
         return _run(safe, safe.kinds(options), lead, gpu, scalars, options)
 
-    def step(members: Sequence[int]) -> Step:
-        kind = kinds[members[0]]
-        if device and (kind.launch or kind.is_listed_with(scalars)):
-            return by_address.step(pairs, kinds, members, device, lead, scalars)
-        return by_matmul.step(pairs, kind, members, lead, scalars, options)
+    def share_of(kind: Kind) -> Hashable:
+        """Products with the same go together. Those that have their kind go by `matmul`."""
+        if device and kind.member:
+            launch = kind.member.launch
+            return launch if isinstance(launch, str) or counts[launch] >= FEWEST_LARGE else kind
+        return (device and kind.is_listed_with(scalars)) or kind
 
-    shares = indices_by(
-        [x.launch or x.is_listed_with(scalars) or x for x in kinds] if device else kinds
-    )
+    def step(share: Hashable, members: Sequence[int]) -> Step:
+        if isinstance(share, Kind):
+            return by_matmul.step(pairs, share, members, lead, scalars, options)
+        assert device
+        return by_address.step(pairs, kinds, members, device, lead, scalars)
+
+    distinct, counts = Counter(kinds), Counter[Hashable]()
+    for kind, count in distinct.items():
+        counts[kind.member and kind.member.launch] += count
+    numbers: dict[Hashable, int] = {}  # A spec is slow to hash.
+    number_of = {kind: numbers.setdefault(share_of(kind), len(numbers)) for kind in distinct}
+    shares, by_number = list(numbers), indices_by(list(map(number_of.__getitem__, kinds)))
     # All are planned first, so that a refusal comes before anything is written.
-    steps = [(members, step(members)) for members in shares.values()]
+    steps = [(members, step(shares[x], members)) for x, members in by_number.items()]
     if len(steps) == 1:
         return steps[0][1]()
     results = [None] * len(kinds)

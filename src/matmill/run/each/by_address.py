@@ -1,6 +1,6 @@
 """Separately allocated matrices in shared launches, which find them by their addresses.
 
-The grouped kernel takes them, unless a classic strategy was asked for.
+They go as `kernels/listed.py` says, unless a classic strategy was asked for.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matmill.arrays.base import Library
-from matmill.kernels.grouped import grouped_launches
+from matmill.kernels.listed import listed_launches
 from matmill.options import Scalars
 from matmill.planner import choose_for_list
 from matmill.problem import round_up
@@ -51,19 +51,22 @@ def step(
         return results
 
     queue: Callable[[Addresses, Scalars, int], None]
-    if kinds[0].launch:
-        queue = functools.partial(_queue_grouped, kinds, device)
+    if kinds[0].member:
+        queue = functools.partial(_queue_listed, kinds, device)
     else:
         batches = _classic_batches(kinds, device, shares_b=len(pairs.b) == 1)
         queue = functools.partial(_queue_classic, batches, device, lead, gpu)
     return run
 
 
-def _queue_grouped(
+def _queue_listed(
     kinds: list[Kind], device: KernelDevice, addresses: Addresses, scalars: Scalars, stream: int
 ) -> None:
-    fields = b"".join([kind.fields for kind in kinds])
-    run = device.load(list(grouped_launches(kinds[0].problem, device.gpu, addresses, fields)))
+    members = [kind.member for kind in kinds if kind.member]
+    fields, launch = b"".join([x.fields for x in members]), members[0].launch
+    run = device.load(
+        list(listed_launches(kinds[0].problem, launch, device.gpu, addresses, fields))
+    )
     run(CALL.pack(0, 0, 0, 0, kinds[0].request.pack_scalars(scalars)), stream)
 
 

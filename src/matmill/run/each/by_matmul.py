@@ -31,21 +31,26 @@ def step(
         plan(*_stacked(pairs, kind, members), scalars, None, options)
         return lambda: _multiply_stacked(pairs, kind, members, scalars, options)
     is_many_and_small = len(members) >= _FEWEST_STACKED and max(sizes) <= _LARGEST_STACKED_BYTES
-    if kind.launch and is_many_and_small and not pairs.out:
+    if kind.member and is_many_and_small and not pairs.out:
         most = _STACK_BYTES // (sum(sizes) + 1)
         stacks = [members[start : start + most] for start in range(0, len(members), most)]
         return lambda: [
             x for stack in stacks for x in _multiply_stacked(pairs, kind, stack, scalars, options)
         ]
     job = find_job(*pairs[members[0]], scalars, options, lead)
-    if isinstance(job, CheckedJob):
-        for index in members:
+    # Only its own addresses say whether a product is a Gram product.
+    jobs = {
+        index: find_job(*pairs[index], scalars, options, lead) if job.may_be_gram else job
+        for index in members
+    }
+    for index, job in jobs.items():
+        if isinstance(job, CheckedJob):
             try:
                 job.check(*pairs[index], scalars)
             except OverflowError as error:
                 raise OverflowError(f"at index {index}: {error}") from None
-        job = job.unchecked
-    return lambda: [job.run(*pairs[index], scalars) for index in members]
+            jobs[index] = job.unchecked
+    return lambda: [job.run(*pairs[index], scalars) for index, job in jobs.items()]
 
 
 def _multiply_stacked(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from matmill.arrays import LIBRARIES
 from matmill.arrays.base import Library
 from matmill.arrays.foreign import View
-from matmill.kernels.grouped import SMALLEST_TILE
+from matmill.kernels.listed import SMALLEST_TILE
 from matmill.problem import alignment_of
 from matmill.run.each.pairs import Kind, Pairs, indices_by
 from matmill.runtime.cuda import open_gpu
@@ -29,7 +29,7 @@ def with_inputs_safe(
         is_gapless[members] = specs[2].extent[1] - specs[2].extent[0] == specs[2].nbytes
         # A job sees to its own overlap, and a single block reads everything before it stores.
         one_block = max(kind.problem.m, kind.problem.n) <= SMALLEST_TILE
-        may_be_in_place[members] = not kind.is_listed and (not kind.fields or one_block)
+        may_be_in_place[members] = not kind.is_listed and (not kind.member or one_block)
     a, b, out = (
         pairs.pointers(arrays)[:, None] + extents[:, side]
         for side, arrays in enumerate((pairs.a, pairs.b, pairs.out))

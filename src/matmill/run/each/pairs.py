@@ -16,11 +16,12 @@ from matmill.arrays import LIBRARIES
 from matmill.arrays.base import Signature
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import is_device_dtype
-from matmill.kernels.grouped import entry_fields
+from matmill.kernels.listed import Member, member_of
 from matmill.options import Options, Scalars
+from matmill.planner import choose_for_gpu
 from matmill.problem import Problem
 from matmill.run.job import Request
-from matmill.run.jobs import request_for
+from matmill.run.jobs import kernel_device, request_for
 from matmill.strategy import ClassicStrategy
 
 Key = TypeVar("Key", bound=Hashable)
@@ -36,8 +37,7 @@ class Kind:
     request: Request
     problem: Problem
     gpu: int | None
-    fields: bytes  # For the grouped kernel; empty where that does not suit them.
-    launch: str  # Kinds with the same can share a launch; empty with `fields`.
+    member: Member | None  # Where it can share a launch with other kinds.
     is_listed: bool  # A classic strategy takes them together, by their addresses.
 
     def is_listed_with(self, scalars: Scalars) -> bool:
@@ -51,11 +51,18 @@ def _kind(a: Signature, b: Signature, out: Signature | None, options: Options) -
     specs, problem, dtypes = (request.a, request.b, request.out), request.problem(), request.dtypes
     plain = all(map(is_device_dtype, dtypes)) and all(x.is_aligned for x in specs)
     plain = plain and not request.is_checked
-    fields = entry_fields(problem) if plain and request.strategy is None else b""
-    launch = " ".join(dtype.name for dtype in dtypes) if fields else ""
-    is_single = plain and problem.count == 1 and problem.multiplications > 0
+    member, device = None, kernel_device(a[1], options)
+    if plain and request.strategy is None:
+        gpu = device.gpu if device else None
+        member = member_of(problem, gpu, lambda x: choose_for_gpu(problem, x, None).seconds)
+    is_single = (
+        plain
+        and not any(problem.structure.conjugates)
+        and problem.count == 1
+        and problem.multiplications > 0
+    )
     is_listed = is_single and isinstance(request.strategy, ClassicStrategy)
-    return Kind(request, problem, a[1], fields, launch, is_listed)
+    return Kind(request, problem, a[1], member, is_listed)
 
 
 def _ask_each(arrays: Sequence[Any], question: str) -> list[Any]:
@@ -98,7 +105,7 @@ class Pairs:
         if len(libraries) > 1 or not (library := libraries.pop()):
             return None
         a, b, out = map(library.signatures_if_plain, (self.a, self.b, self.out))
-        if not (all(a) and all(b) and all(out)):
+        if not (all(a) and all(b) and all(x and not library.is_conjugated(x) for x in out)):
             return None
         # Other libraries' host arrays are stacked and copied as NumPy's.
         return (

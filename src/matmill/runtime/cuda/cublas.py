@@ -20,7 +20,10 @@ _TYPES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128"
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _PEDANTIC = 1  # Added to either of the first two.
 _NO_REDUCED_PRECISION_SUMS = 16
+_PEDANTIC_MATH = 2
 _DEFAULT_ALGORITHM = -1
+_UPPER = 1
+_PREFIXES = {"f": "S", "d": "D", "F": "C", "D": "Z"}
 _ALLOCATION_FAILED = 3
 
 _pointer = c_void_p.from_param
@@ -83,13 +86,17 @@ class CublasHandle:
         )
         *addresses, scalars = CALL.unpack(call)
         scalars = scalars if gemm.is_scaled else unscaled
+        workspace = addresses[-1] + gemm.workspace[0]
+        if gemm.triangle:
+            return workspace, *self._triangle(gemm, addresses, scalars, compute % 2 == _PEDANTIC)
         function = self._library.cublasGemmEx
         if gemm.by_pointers:
             function = self._library.cublasGemmBatchedEx
         elif count > 1:
             function = self._library.cublasGemmStridedBatchedEx
         # cuBLAS is column-major, so it is asked for out.T = b.T @ a.T.
-        arguments = [self._handle, int(not b.across), int(a.across), n, m, k, scalars[:16]]
+        operations = (not b.across) + b.is_conjugated, a.across + a.is_conjugated
+        arguments = [self._handle, *operations, n, m, k, scalars[:16]]
         for x, dtype in ((b, operand), (a, operand), (out, result)):
             if x is out:
                 arguments.append(scalars[16:])
@@ -99,7 +106,26 @@ class CublasHandle:
         if count > 1 or gemm.by_pointers:
             arguments.append(count)
         arguments += compute, _DEFAULT_ALGORITHM
-        return addresses[-1] + gemm.workspace[0], function, arguments
+        return workspace, function, arguments
+
+    def _triangle(
+        self, gemm: Gemm, addresses: list[int], scalars: bytes, is_pedantic: bool
+    ) -> tuple[Any, list[Any]]:
+        (m, _, k, _), (a, _, out), library = gemm.sizes, gemm.operands, self._library
+        update = getattr(library, f"cublas{_PREFIXES[gemm.result_dtype.char]}{gemm.triangle}_v2")
+        at_a, at_out = (_pointer(addresses[BUFFERS.index(x.buffer)] + x.offset) for x in (a, out))
+        operation = 0 if a.across else 2 if gemm.triangle == "herk" else 1
+
+        def pedantically(*arguments: Any) -> Any:  # These take no type of arithmetic.
+            library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS | _PEDANTIC_MATH)
+            try:
+                return update(*arguments)
+            finally:
+                library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS)
+
+        shape = self._handle, _UPPER, operation, m, k
+        arguments = [*shape, scalars[:16], at_a, a.pitch, scalars[16:], at_out, out.pitch]
+        return pedantically if is_pedantic else update, arguments
 
     def _bind(self, stream: int, workspace: int, size: int) -> None:
         self._bound = None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matmill.errors import DeviceError
 
-_OLDEST_DRIVER = "12.1"  # The grouped kernel has over 4 KiB of parameters.
+_OLDEST_DRIVER = "12.1"  # A list of products has over 4 KiB of parameters.
 _OLDEST_NVRTC = "12.6"  # PyTorch 2.7 pins it.
 
 # By folder: matmill is not on PyPI, so its name there could be anyone's package.

@@ -1,0 +1,92 @@
+"""`einsum` and `tensordot`, as sequences of products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from matmill.api import MatmulOptions, single_out, split_options
+from matmill.arrays.operations import as_array, on_stream, shape_of
+from matmill.contractions import subscripts as parsing
+from matmill.contractions.evaluation import evaluate
+from matmill.frameworks import check_meaning
+from matmill.options import Given, Options, Scalars, parse_options
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: Any = None,
+    optimize: Any = True,
+    **options: Unpack[MatmulOptions],
+) -> Any:
+    """`numpy.einsum`, for every type and array library. The options are `matmul`'s.
+
+    `out`, `alpha` and `beta` apply to the last product, and the rest to every one. Each is taken
+    in the type of the whole, so integers do not depend on the order.
+
+    Args:
+        subscripts: As for NumPy, which also takes each operand followed by a list of numbers.
+        optimize: The order of the products. True or a name of opt_einsum's chooses one, False goes
+            from left to right, and a path from `numpy.einsum_path` is followed.
+    """
+    text, given = parsing.split_arguments((subscripts, *operands))
+    options.setdefault("casting", "safe")
+    arrays = _as_arrays(given, options)
+    return _contract(
+        text, arrays, single_out(out), parsing.hashable(optimize), *split_options(out, options)
+    )
+
+
+def tensordot(
+    a: Any, b: Any, axes: Any = 2, *, out: Any = None, **options: Unpack[MatmulOptions]
+) -> Any:
+    """`numpy.tensordot`, for every type and array library. The options are `matmul`'s."""
+    x, y = _as_arrays((a, b), options)
+    text = parsing.for_tensordot(tuple(x.shape), tuple(y.shape), axes)
+    result = _contract(text, (x, y), single_out(out), True, *split_options(out, options))
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _as_arrays(operands: Sequence[Any], options: MatmulOptions) -> tuple[Any, ...]:
+    is_checked = options.get("overflow") == "raise"
+    return tuple([as_array(x, is_checked=is_checked) for x in operands])
+
+
+def _contract(
+    text: str,
+    arrays: tuple[Any, ...],
+    out: Any,
+    optimize: Any,
+    scalars: Scalars,
+    stream: Any,
+    given: Given,
+) -> Any:
+    if not arrays:
+        raise ValueError("must specify the einstein sum subscripts string and at least one operand")
+    with on_stream(arrays[0], stream):
+        return contract(text, arrays, out, optimize, scalars, parse_options(given, scalars))
+
+
+def contract(
+    text: str, arrays: Sequence[Any], out: Any, optimize: Any, scalars: Scalars, options: Options
+) -> Any:
+    for array in arrays:
+        check_meaning(array)
+    if out is not None and not hasattr(out, "shape"):
+        raise TypeError(f"return arrays must be of ArrayType, and out is a {type(out).__name__}")
+    path = parsing.path_for(text, tuple(map(shape_of, arrays)), optimize)
+    result = evaluate(path, arrays, out, scalars, options)
+    return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
+
+
+def _contract_traced(*arguments: Any) -> Any:
+    from matmill.contractions import torch_dynamo
+
+    return torch_dynamo.contract(*arguments)
+
+
+vars(_contract)["_torchdynamo_inline"] = _contract_traced  # As in `frameworks`.

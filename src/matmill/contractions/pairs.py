@@ -1,0 +1,95 @@
+"""The contraction of two arrays as one batched product, on views wherever strides allow."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from matmill.problem import Shape, dense_strides, joined_axes
+
+_SHORTEST_SIDE = 96  # A side this long is not worth a copy to lengthen: its rest joins the batch.
+
+
+class Axes(NamedTuple):
+    """An array without its values. Each label stands once, and no size is 1."""
+
+    labels: str
+    shape: Shape
+    strides: Shape | None
+
+    def along(self, labels: str) -> tuple[Shape, Shape]:
+        strides, axes = (
+            self.strides or dense_strides(self.shape),
+            list(map(self.labels.index, labels)),
+        )
+        return tuple(self.shape[i] for i in axes), tuple(strides[i] for i in axes)
+
+    def size(self, labels: str) -> int:
+        return math.prod(self.along(labels)[0])
+
+    def is_one_axis(self, labels: str) -> bool:
+        return len(joined_axes(*self.along(labels))) == 1
+
+    def outermost_first(self, labels: str) -> str:
+        steps = dict(zip(labels, self.along(labels)[1], strict=True))
+        return "".join(sorted(labels, key=lambda x: -abs(steps[x]) or -math.inf))
+
+
+class Side(NamedTuple):
+    """How an operand becomes a batch of matrices."""
+
+    axes: Shape  # Batch, rows, columns.
+    nested_shape: Shape  # With the whole batch, and with the rows and columns still apart.
+    shape: Shape
+    is_copied: bool
+    #: For a copy: the axes with columns before rows, if that keeps the innermost in its place.
+    turned_axes: Shape | None
+
+
+class Pairing(NamedTuple):
+    a: Side
+    b: Side
+    ranks: tuple[int, int, int]  # How many axes M, K and N are.
+    labels: str  # Of the result.
+    shape: Shape
+    product_shape: Shape
+    batch_rank: int
+
+
+@functools.lru_cache(1024)
+def pair(a: Axes, b: Axes, kept: str) -> Pairing:
+    """Every label that only one of them has is among those `kept`."""
+    larger = a if a.size(a.labels) >= b.size(b.labels) else b
+    shared = "".join(x for x in a.labels if x in b.labels)
+    k = larger.outermost_first("".join(x for x in shared if x not in kept))
+    (a_outer, m), (b_outer, n) = _own_axes(a, shared, k), _own_axes(b, shared, k)
+    batch = larger.outermost_first("".join(x for x in shared if x in kept)) + a_outer + b_outer
+    sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))
+    shape = tuple(sizes[x] for x in batch + m + n)
+    return Pairing(
+        _side(a, batch, m, k), _side(b, batch, k, n), (len(m), len(k), len(n)),
+        batch + m + n, shape, (*shape[: len(batch)], a.size(m), b.size(n)), len(batch),
+    )  # fmt: skip
+
+
+def _own_axes(x: Axes, shared: str, k: str) -> tuple[str, str]:
+    """Those that join the batch, and those that are a side of its matrices."""
+    own = x.outermost_first("".join(label for label in x.labels if label not in shared))
+    cut = next(i for i in range(len(own) + 1) if x.is_one_axis(own[i:]))
+    is_view = x.strides is not None and x.is_one_axis(k) and x.size(own[cut:]) >= _SHORTEST_SIDE
+    return (own[:cut], own[cut:]) if is_view else ("", own)
+
+
+def _side(x: Axes, batch: str, rows: str, cols: str) -> Side:
+    own = "".join(label for label in batch if label in x.labels)
+    leading = tuple(x.size(label) if label in own else 1 for label in batch)
+    is_copied = not (x.is_one_axis(rows) and x.is_one_axis(cols))
+    is_turned = is_copied and x.strides and x.outermost_first(rows + cols)[-1] in rows
+    return Side(
+        tuple(map(x.labels.index, own + rows + cols)),
+        leading + x.along(rows + cols)[0],
+        (*leading, x.size(rows), x.size(cols)),
+        is_copied,
+        tuple(map(x.labels.index, own + cols + rows)) if is_turned else None,
+    )

@@ -1,0 +1,96 @@
+"""The grouped product as a PyTorch operator, with its rules for autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from matmill.arrays import torch_private
+from matmill.arrays.torch_layouts import TORCH_DTYPES, numpy_dtype
+from matmill.frameworks import rules
+from matmill.frameworks.torch_ops import cast_gradient, detached, specs_on_one_device, tangent
+from matmill.frameworks.torch_options import decode, encode
+from matmill.options import parse_scalars, with_scaling
+from matmill.run import grouped
+
+
+def _run(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
+    scalars = parse_scalars(alpha, 0, None)
+    arrays, scaled = (
+        (detached(a), detached(b), detached(offsets)),
+        with_scaling(decode(options), scalars),
+    )
+    return grouped.multiply_grouped(arrays, None, scalars, None, scaled, ragged)
+
+
+_operator = torch.library.custom_op(
+    "matmill::grouped_matmul",
+    _run,
+    mutates_args=(),
+    schema="(Tensor a, Tensor b, Tensor offsets, Scalar alpha, str options, str ragged) -> Tensor",
+)
+
+
+@_operator.register_fake  # type: ignore[untyped-decorator]
+def _trace(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
+    x, y, ends = specs_on_one_device(a, b, offsets)
+    request = grouped.grouped_request(x, y, ends, None, decode(options), ragged)
+    if request.is_checked and a.device.type != "meta":
+        raise rules.cannot_trace_overflow()
+    return a.new_empty(request.out.shape, dtype=TORCH_DTYPES[request.dtype])
+
+
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
+        return _operator(a, b, offsets, alpha, options, ragged)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.settings = *inputs[3:], output.dtype
+        ctx.save_for_backward(*inputs[:3])
+        ctx.save_for_forward(*inputs[:3])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        (a, b, offsets), (alpha, options, ragged, dtype) = ctx.saved_tensors, ctx.settings
+        options = encode(rules.for_gradients(decode(options), numpy_dtype(dtype)))
+
+        def times(x: Any, y: Any, axis: str) -> Any:
+            return product(
+                x,
+                y,
+                offsets,
+                alpha.conjugate() if isinstance(alpha, complex) else alpha,
+                options,
+                axis,
+            )
+
+        of_a = of_b = None
+        if gradient is not None and ctx.needs_input_grad[0]:
+            of_a = cast_gradient(
+                rules.grouped_gradient_of_a(times, gradient, b.conj(), ragged), a.dtype
+            )
+        if gradient is not None and ctx.needs_input_grad[1]:
+            of_b = cast_gradient(
+                rules.grouped_gradient_of_b(times, gradient, a.conj(), ragged), b.dtype
+            )
+        return of_a, of_b, None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, of_a: Any, of_b: Any, *_: Any) -> Any:
+        offsets, (*settings, dtype) = ctx.saved_tensors[2], ctx.settings
+        return tangent(ctx, of_a, of_b, dtype, lambda x, y: product(x, y, offsets, *settings))
+
+
+def product(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
+    if torch_private.is_only_functionalized():  # It takes operators, but no autograd.Function.
+        return _operator(a, b, offsets, alpha, options, ragged)
+    return _Differentiable.apply(a, b, offsets, alpha, options, ragged)
+
+
+_operator.register_autograd(_Differentiable.backward, setup_context=_Differentiable.setup_context)

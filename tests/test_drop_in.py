@@ -1,0 +1,227 @@
+"""After `enable()`, PyTorch's own products mean what they did, and take more types."""
+
+import concurrent.futures
+import copy
+
+import pytest
+from support import output_of, python_process
+
+import matmill
+
+torch = pytest.importorskip("torch")
+
+from matmill.frameworks import torch_drop_in  # noqa: E402
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+OPERATORS = [
+    "__rmatmul__",
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "mv",
+    "addmv",
+    "dot",
+    "vdot",
+    "einsum",
+    "tensordot",
+    "nn.functional.linear",
+    "linalg.multi_dot",
+]
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """Enables it, and lists the types of the products that matmill runs."""
+    types, write = [], torch_drop_in._write
+    monkeypatch.setattr(
+        torch_drop_in, "_write", lambda a, *x: types.append(a.dtype) or write(a, *x)
+    )
+    with matmill.enable():
+        yield types
+
+
+@pytest.fixture
+def eager(taken, monkeypatch):
+    """And takes every product that it can, however small."""
+    monkeypatch.setattr(torch_drop_in, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(torch_drop_in, "_FEWEST_CPU_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(torch_drop_in, "_is_clearly_faster", lambda *x: True)
+    return taken
+
+
+def operator_infos(name):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return [x for x in op_db if x.name == name]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", OPERATORS)
+def test_pytorchs_own_samples(name, device, eager):
+    dtypes = [torch.int32, *[torch.float32, torch.complex128] * (device == "cuda")]
+    for info, dtype in ((x, y) for x in operator_infos(name) for y in dtypes):
+        for made in info.sample_inputs("cpu", dtype if dtype.is_complex else torch.float32):
+            sample = made.transform(lambda x, y=dtype: (3 * x).to(y) if torch.is_tensor(x) else x)
+            if not (dtype.is_floating_point or dtype.is_complex):
+                sample.kwargs |= {
+                    x: int(3 * sample.kwargs[x]) for x in {"alpha", "beta"} & {*sample.kwargs}
+                }
+            moved = sample.transform(lambda x: x.to(device) if torch.is_tensor(x) else x)
+            matmill.disable()
+            expected = info(sample.input, *sample.args, **sample.kwargs)
+            matmill.enable()
+            results = [info(moved.input, *moved.args, **moved.kwargs)]
+            if info.supports_out:
+                results.append(
+                    info(moved.input, *moved.args, **moved.kwargs, out=results[0].new_empty(0))
+                )
+            if info.inplace_variant and moved.input.shape == expected.shape:
+                results.append(
+                    info.inplace_variant(moved.input.clone(), *moved.args, **moved.kwargs)
+                )
+            for result in results:
+                torch.testing.assert_close(
+                    result.cpu(),
+                    expected,
+                    atol=1e-3,
+                    rtol=1e-5 * dtype.is_floating_point,
+                    equal_nan=True,
+                )
+    assert set(eager) == set(dtypes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_pytorchs_own_errors(device, eager):
+    def ones(*shape, dtype=torch.int32):
+        return torch.ones(shape, dtype=dtype, device=device)
+
+    calls = [
+        lambda: ones(2, 3) @ ones(4, 2),
+        lambda: ones(2, 3) @ ones(3, 2, dtype=torch.int64),
+        lambda: torch.mm(ones(2, 3), ones(3)),
+        lambda: torch.bmm(ones(1, 2, 3), ones(2, 3, 2)),
+        lambda: torch.dot(ones(2), ones(3)),
+        lambda: torch.addmm(ones(3), ones(2, 3), ones(3, 2)),
+        lambda: ones(1, 2).addmm_(ones(2, 3), ones(3, 2)),
+        lambda: torch.mm(ones(2, 3), ones(3, 2), out=ones(2, 2, dtype=torch.int64)),
+    ]
+    for call in calls:
+        messages = []
+        for switch in (matmill.disable, matmill.enable):
+            switch()
+            with pytest.raises(RuntimeError) as caught:
+                call()
+            messages.append(str(caught.value))
+        assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_pytorch_refuses(device, taken):
+    edges = (torch.rand(2, 30, 30) < 0.1).to(device)
+    a, counts = edges[0], edges.cpu().long()
+    reach = (counts @ counts > 0).to(device)
+    assert torch.equal(edges @ edges, reach)
+    assert torch.equal(torch.addmm(a, a, a), reach[0] | a)
+    assert torch.equal(a @ a[:, 0], reach[0, :, 0])
+    assert torch.equal(
+        torch.linalg.matrix_power(counts.to(device), 9).cpu(), torch.linalg.matrix_power(counts, 9)
+    )
+    assert torch.equal(torch.vmap(torch.mm)(edges, edges), reach)
+    unsigned = edges.to(torch.uint32)
+    assert torch.equal((unsigned @ unsigned).cpu().long(), counts @ counts)
+    with concurrent.futures.ThreadPoolExecutor() as threads, torch.inference_mode():
+        assert all(torch.equal(x, reach) for x in threads.map(torch.bmm, [edges] * 8, [edges] * 8))
+    with pytest.warns(UserWarning, match="resized"):
+        assert torch.equal(torch.mm(a, a, out=a.new_ones(3)), reach[0])
+
+
+def test_an_operand_may_be_the_result(eager):
+    a = torch.arange(9).reshape(3, 3)
+    expected = a.numpy() @ a.numpy() + 1
+    assert (torch.addmm(torch.ones_like(a), a, a, out=a).numpy() == expected).all()
+
+
+def test_other_tensors_are_left_to_pytorch(eager):
+    a = torch.eye(3, dtype=torch.int64)
+    assert torch.equal(a.to_sparse() @ a, a)
+    assert (a.to("meta") @ a.to("meta")).is_meta
+    assert (a.float() @ a.float()).dtype == torch.float32
+    assert eager == []
+
+
+def test_only_enabling_changes_pytorch():
+    script = """
+        import torch
+        before = torch._C._dispatch_dump("aten::mm")
+        import matmill
+
+        def state():
+            try:
+                a @ a
+            except RuntimeError:
+                return "off" if torch._C._dispatch_dump("aten::mm") == before else "changed"
+            return "on"
+
+        a = torch.eye(2, dtype=torch.bool)
+        matmill.disable()
+        print(state())
+        with matmill.enable():
+            with matmill.enable():
+                print(state())
+            print(state())
+        print(state())
+        matmill.enable(), matmill.enable()
+        print(state())
+        matmill.disable()
+        print(state())
+    """
+    assert output_of(python_process(script)).split() == ["off", "on", "on", "off", "on", "off"]
+
+
+@pytest.mark.gpu
+def test_floats_are_taken_only_where_that_is_faster(taken):
+    small, large = (torch.randn(n, n, device="cuda") for n in (64, 4096))
+    small @ small, large.bfloat16() @ large.bfloat16()
+    with torch.autocast("cuda"):
+        assert (large @ large).dtype == torch.float16
+    torch.set_float32_matmul_precision("high")
+    try:
+        large @ large
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert taken == []
+    result = large @ large
+    assert taken == [torch.float32] * (torch.cuda.get_device_capability() == (9, 0))
+    assert matmill.verify(large, large, result)
+
+
+@pytest.mark.gpu
+def test_graphs_and_compiled_code(taken):
+    a = torch.randint(-99, 99, (300, 300), device="cuda")
+    compiled = torch.compile(lambda x: x @ x + 1, fullgraph=True)
+    assert torch.equal(compiled(a).cpu(), a.cpu() @ a.cpu() + 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = a @ a
+    a += 1
+    graph.replay()
+    assert torch.equal(result.cpu(), a.cpu() @ a.cpu())
+
+
+@pytest.mark.gpu
+def test_a_transformer_agrees(eager):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(
+        256, 4, 512, 0, "gelu", batch_first=True, device="cuda"
+    )
+    tokens = torch.randn(8, 128, 256, device="cuda")
+
+    def step(model):
+        (output := model(tokens)).sin().sum().backward()
+        return [output, *(x.grad for x in model.parameters())]
+
+    ours = step(copy.deepcopy(layer))
+    assert len(eager) >= 11
+    matmill.disable()
+    torch.testing.assert_close(ours, step(layer), atol=1e-3, rtol=1e-4)

@@ -1,0 +1,281 @@
+"""`einsum` and `tensordot` against NumPy's, and batches in `multi_dot`."""
+
+import functools
+
+import numpy as np
+import opt_einsum
+import pytest
+from compositions import DEPTH
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    BFLOAT16,
+    CPU,
+    CUDA,
+    EMULATOR,
+    TORCH_CPU,
+    TORCH_CUDA,
+    on,
+    random_values,
+    to_numpy,
+)
+
+import matmill
+from matmill.contractions import evaluation
+
+TYPES = ["bool", "int8", "uint8", "int32", "int64", "float32", "float64", "complex64"]
+
+
+@st.composite
+def contractions(draw, types=TYPES):
+    """Subscripts and operands: with diagonals, ellipses, summed-out, broadcast and empty axes."""
+    sizes = {x: draw(st.sampled_from([0, 1, 2, 2, 3, 3, 3, 4, 5, 5])) for x in "abcdeXY"}
+    spread = draw(st.lists(st.integers(1, 3), max_size=2))
+    dtype = draw(st.sampled_from(types))
+    terms, operands = [], []
+    for seed in range(draw(st.integers(1, 4))):
+        labels = draw(st.lists(st.sampled_from(list(sizes)), max_size=4))
+        single = draw(st.sampled_from([None] * 12 + list(sizes)))
+        axes = [[1 if x == single else sizes[x]] for x in labels]
+        if draw(st.integers(0, 3)) == 0:
+            at = draw(st.integers(0, len(labels)))
+            labels.insert(at, "...")
+            axes.insert(at, spread[draw(st.integers(0, 2)) :])
+        shape = [n for sides in axes for n in sides]
+        order = draw(st.permutations(range(len(shape))))
+        kind = draw(st.sampled_from([dtype] * 20 + types))
+        stored = random_values([shape[i] for i in order], kind, seed, bits=4)
+        terms.append("".join(labels))
+        operands.append(stored.transpose(np.argsort(order).astype(int)))
+    text = ",".join(terms)
+    if draw(st.booleans()):
+        kept = draw(st.permutations(sorted(set(text) & set(sizes))))
+        kept = kept[: draw(st.integers(0, 4))] + ["..."] * ("..." in text)
+        text += "->" + "".join(draw(st.permutations(kept)))
+    return text, operands
+
+
+def assert_like_numpy(result, text, operands):
+    expected = np.einsum(text, *operands)
+    result = to_numpy(result)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(result, expected)
+    else:
+        scale = np.einsum(text, *(abs(x.astype(complex)) for x in operands))
+        assert (abs(result - expected) <= 32 * np.finfo(expected.dtype).eps * scale).all()
+
+
+@on(CPU, TORCH_CPU)
+@settings(max_examples=400 * DEPTH)
+@given(case=contractions(), optimize=st.sampled_from([True, False, "greedy", "optimal"]))
+def test_generated_subscripts(target, case, optimize):
+    text, operands = case
+    arrays = [target.put(x).array for x in operands]
+    assert_like_numpy(matmill.einsum(text, *arrays, optimize=optimize), text, operands)
+
+
+@on(CUDA, TORCH_CUDA)
+@settings(max_examples=60 * DEPTH)
+@given(case=contractions(["int32", "float32"]))
+def test_generated_subscripts_on_a_gpu(target, case):
+    text, operands = case
+    assert_like_numpy(
+        matmill.einsum(text, *(target.put(x).array for x in operands)), text, operands
+    )
+
+
+@settings(max_examples=150 * DEPTH)
+@given(case=contractions(["int8", "uint8", "int64"]), modulus=st.sampled_from([2, 101]))
+def test_exact_options_hold_for_the_whole(case, modulus):
+    text, operands = case
+    true = np.asarray(np.einsum(text, *(x.astype(np.int64) for x in operands)))
+    np.testing.assert_array_equal(matmill.einsum(text, *operands, modulus=modulus), true % modulus)
+    fits = np.iinfo(np.result_type(*operands))
+    if ((fits.min <= true) & (true <= fits.max)).all():
+        np.testing.assert_array_equal(matmill.einsum(text, *operands, overflow="raise"), true)
+    else:
+        with pytest.raises(OverflowError) as caught:
+            matmill.einsum(text, *operands, overflow="raise")
+        assert true[caught.value.position] == caught.value.value
+
+
+@settings(max_examples=150 * DEPTH)
+@given(case=contractions(["int32"]), order=st.sampled_from("CF"))
+def test_out_alpha_and_beta(case, order):
+    text, operands = case
+    product = np.einsum(text, *operands)
+    out = np.array(random_values(product.shape, "int64", bits=20), order=order)
+    expected = 3 * product - 2 * out
+    assert matmill.einsum(text, *operands, out=out, alpha=3, beta=-2) is out
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_a_wider_out_widens_the_arithmetic_as_in_numpy():
+    x, out = np.full(3, 100, np.int8), np.zeros((), np.int64)
+    assert matmill.einsum("i,i", x, x, out=out) == np.einsum("i,i", x, x, out=out.copy()) == 30000
+
+
+@pytest.mark.parametrize("dtype", ["float16", BFLOAT16])
+def test_a_long_sum_of_halves_is_kept_in_float32(dtype):
+    assert (matmill.einsum("ij->j", np.ones((4096, 2), dtype)) == 4096).all()
+
+
+def test_numpys_other_forms():
+    a, b, c = (random_values(x, "int64", bits=8) for x in ((2, 3), (3, 4), (4, 5)))
+    np.testing.assert_array_equal(matmill.einsum(a, [0, 1], b, [1, 27], [27, ..., 0]), (a @ b).T)
+    np.testing.assert_array_equal(matmill.einsum(a, [30, 1], b, [1, 2]), (a @ b).T)
+    for optimize in (
+        np.einsum_path("ij,jk,kl", a, b, c)[0],
+        ["einsum_path", (0, 1, 2)],
+        ("greedy", 99),
+    ):
+        np.testing.assert_array_equal(
+            matmill.einsum("ij, jk, kl", a, b, c, optimize=optimize), a @ b @ c
+        )
+    assert type(matmill.einsum("i,i", [1, 2], [3, 4])) is np.int64
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "options", "kind", "words"),
+    [
+        ("ij,jk", [(2, 3), (4, 5)], {}, ValueError, r"shape \(3, 5\) would fit"),
+        ("ii", [(2, 3)], {}, ValueError, "collapsing index"),
+        ("ij,jk", [(2, 3)], {}, ValueError, "operands provided"),
+        ("ijk", [(2, 3)], {}, ValueError, "too many subscripts"),
+        ("ij->iz", [(2, 3)], {}, ValueError, "never appeared"),
+        ("...j->j", [(2, 3)], {}, ValueError, "ellipsis"),
+        ("i$", [(2, 3)], {}, ValueError, "invalid subscript"),
+        ("ij", [(2, 3)], {"dtype": "float32"}, TypeError, "'safe'"),
+        ("ij->i", [(2, 3)], {"out": np.zeros(3)}, ValueError, r"result has shape \(2,\)"),
+        ("i,i,i", [(2,)] * 3, {"optimize": "best"}, ValueError, "unknown optimize"),
+        ("i,i,i", [(2,)] * 3, {"optimize": [(0, 1)]}, ValueError, "leaves 2 operands"),
+    ],
+)
+def test_bad_input(text, shapes, options, kind, words):
+    with pytest.raises(kind, match=words):
+        matmill.einsum(text, *map(np.ones, shapes), **options)
+
+
+def test_an_operand_that_means_more_than_its_numbers_is_refused():
+    xarray = pytest.importorskip("xarray")
+    for operand in (xarray.DataArray(np.eye(2)), np.ma.array(np.eye(2))):
+        with pytest.raises(TypeError, match=r"labels|mask"):
+            matmill.einsum("ii", operand)
+
+
+@pytest.mark.parametrize("axes", [0, 1, 2, ([0, 2], [2, 1]), (-1, 0), ([], [])])
+def test_tensordot(axes):
+    a, b = random_values((3, 3, 3), "int32"), random_values((3, 3, 3), "int32", 1)
+    np.testing.assert_array_equal(matmill.tensordot(a, b, axes), np.tensordot(a, b, axes))
+
+
+def test_tensordots_errors():
+    a = np.ones((2, 3))
+    for axes, words in (
+        (1, "shape-mismatch"),
+        (([0, 0], [0, 0]), "duplicate"),
+        (3, "out of range"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            matmill.tensordot(a, a, axes)
+
+
+@on(CPU, TORCH_CPU)
+def test_it_is_a_backend_of_opt_einsum(target):
+    text = "bij,jk,kl,lm->mbi"
+    operands = [random_values(x, "int32") for x in ((2, 3, 4), (4, 5), (5, 6), (6, 7))]
+    result = opt_einsum.contract(text, *(target.put(x).array for x in operands), backend="matmill")
+    assert_like_numpy(result, text, operands)
+
+
+@pytest.mark.parametrize("text", ["ibk,kjb->jbi", "ikb,bkj->bij", "aibk,kj->baij"])
+def test_batch_axes_cost_no_copy(text, monkeypatch):
+    sizes, seen = {"a": 2, "b": 3, "i": 100, "j": 5, "k": 4}, []
+    operands = [
+        random_values([sizes[x] for x in y], "int32") for y in text[: text.index("-")].split(",")
+    ]
+    multiply = evaluation.frameworks.multiply_with
+    monkeypatch.setattr(
+        evaluation.frameworks, "multiply_with", lambda *x: seen.extend(x[:2]) or multiply(*x)
+    )
+    assert_like_numpy(matmill.einsum(text, *operands), text, operands)
+    assert list(map(np.shares_memory, seen, operands)) == [True, True]
+
+
+@on(EMULATOR, CUDA)
+@pytest.mark.parametrize(("dtype", "outlier"), [("int8", 1), ("complex64", 1), ("complex64", 1e30)])
+def test_a_permutation_goes_into_the_packing(target, dtype, outlier, monkeypatch):
+    results, nested = [], evaluation.multiply_nested
+    monkeypatch.setattr(
+        evaluation, "multiply_nested", lambda *x: results.append(nested(*x)) or results[-1]
+    )
+    side = 23 if target.device == "emulator" else 41
+    a, b = random_values((side, 15, 17, 19), dtype), random_values((19, side, 15, 18), dtype, 1)
+    a[0, 0, 0, 0] = outlier
+    result = matmill.tensordot(
+        target.put(a).array, target.put(b).array, ([1, 3], [2, 0]), device=target.device
+    )
+    assert results[0] is not NotImplemented
+    expected = np.tensordot(a.astype(np.result_type(dtype, "i8")), b, ([1, 3], [2, 0])).astype(
+        dtype
+    )
+    np.testing.assert_allclose(to_numpy(result), expected, atol=2e-4 * (dtype != "int8"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("text", ["bij,bjk,k->bi", "iij,jl->", "ab,cd->dacb", "xij,kxji->k"])
+def test_gradients(torch, text):
+    shapes = [[3] * len(x) for x in text.partition("->")[0].split(",")]
+    operands = [torch.randn(x, dtype=torch.complex128, requires_grad=True) for x in shapes]
+    assert torch.autograd.gradcheck(
+        functools.partial(matmill.einsum, text), operands, check_forward_ad=True, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_it_is_compiled_whole(torch, dynamic):
+    def step(einsum, tensordot, a, b):
+        return tensordot(einsum("bij,kj->bki", a, b), b, ([1], [0])).sum()
+
+    a, b = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4)
+    compiled = torch.compile(
+        lambda x, y: step(matmill.einsum, matmill.tensordot, x, y),
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=dynamic,
+    )
+    theirs = step(torch.einsum, torch.tensordot, a, b)
+    torch.testing.assert_close(*(torch.autograd.grad(x, a) for x in (compiled(a, b), theirs)))
+
+
+def test_jax_and_dask():
+    jax, da = pytest.importorskip("jax"), pytest.importorskip("dask.array")
+    text, operands = (
+        "iij,kjl,m->lk",
+        [random_values(x, "float32") for x in ((3, 3, 4), (2, 4, 5), (6,))],
+    )
+    lazy = matmill.einsum(text, *(da.from_array(x, 2) for x in operands))
+    assert_like_numpy(lazy.compute(), text, operands)
+    arrays = [jax.device_put(x, jax.devices("cpu")[0]) for x in operands]
+    ours, theirs = (
+        jax.jit(jax.grad(lambda *x, f=f: (f(text, *x) ** 2).sum(), (0, 1, 2)))(*arrays)
+        for f in (matmill.einsum, jax.numpy.einsum)
+    )
+    for x, y in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        ("bij,jk,abkl->abil", [(3, 2, 4), (4, 5), (6, 3, 5, 2)]),
+        ("i,bij,bjk,k->b", [(3,), (3, 3, 3), (3, 3, 3), (3,)]),
+        ("bij,bjk,k->bi", [(3, 3, 3), (3, 3, 3), (3,)]),
+    ],
+)
+def test_multi_dot_takes_batches(text, shapes):
+    operands = [random_values(x, "int32", seed) for seed, x in enumerate(shapes)]
+    assert_like_numpy(result := matmill.multi_dot(operands), text, operands)
+    out = np.zeros_like(result)
+    assert matmill.multi_dot(operands, out=out) is out
+    np.testing.assert_array_equal(out, result)

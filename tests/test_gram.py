@@ -1,0 +1,155 @@
+"""Products of a matrix and its own transpose, and operands that are conjugated as they are read."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support import (
+    BFLOAT16,
+    CPU,
+    CUDA,
+    EMULATOR,
+    STAGED,
+    TORCH_CPU,
+    TORCH_CUDA,
+    assert_product,
+    laid_out,
+    on,
+    poisoned,
+    random_operands,
+    random_values,
+    to_numpy,
+)
+
+import matmill
+from matmill.strategies import Fused, General, Mma, Wgmma
+
+EMULATED = dataclasses.replace(TORCH_CPU, device="emulator")
+SQUARE_TILES = [General(tile=48), Fused(tile=(64, 64)), Mma(tile=64), Wgmma(tile=(64, 128))]
+
+
+def check_gram(target, x, conjugates=(False, False), **options):
+    placed = target.put(x)
+    a, b = (
+        y.conj() if flag else y
+        for y, flag in zip(
+            (
+                placed.array.mT if hasattr(placed.array, "mT") else placed.array.swapaxes(-1, -2),
+                placed.array,
+            ),
+            conjugates,
+            strict=True,
+        )
+    )
+    out = target.put(
+        poisoned((*x.shape[:-2], x.shape[-1], x.shape[-1]), options.get("dtype", x.dtype))
+    )
+    target.call(matmill.matmul, a, b, out.array, **options)
+    result = out.read()
+    placed.assert_untouched()
+    options.pop("memory_limit", None)
+    assert_product(result, to_numpy(a), to_numpy(b), **options)
+    np.testing.assert_array_equal(
+        result, result.mT.conj() if conjugates[0] != conjugates[1] else result.mT
+    )
+    return target.call(matmill.plan, a, b, **options)
+
+
+@on(*(x.using(y) for x in (EMULATOR, CUDA) for y in SQUARE_TILES))
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_only_one_triangle_is_multiplied(target, dtype):
+    assert "mirror" in repr(check_gram(target, random_values((2, 260, 300), dtype)))
+
+
+@on(EMULATOR.using(Wgmma(tile=(128, 256), cluster=(2, 1), splits=2)))
+def test_clusters_and_splits(target):
+    check_gram(target, random_values((256, 520), BFLOAT16))
+
+
+@on(CPU, CPU.using("cpu-packed"), CUDA, STAGED)
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "int64", "float16", "float32", "float64", "complex64"]
+)
+@pytest.mark.parametrize("shape", [(600, 333), (5000, 9), (70, 40, 65), (3, 130)])
+def test_every_type_is_symmetric(target, dtype, shape):
+    check_gram(target, random_values(shape, dtype))
+
+
+@on(CPU, EMULATOR, STAGED)
+def test_in_panels(target):
+    check_gram(target, random_values((70, 200), "float32"), alpha=0.3, memory_limit=300_000)
+
+
+@on(TORCH_CUDA, TORCH_CUDA.using("cublas"))
+@pytest.mark.parametrize("layout", ["rows", "columns", "stepped"])
+@pytest.mark.parametrize(
+    ("dtype", "conjugates"),
+    [(BFLOAT16, (0, 0)), ("float32", (0, 0)), ("float64", (0, 0))]
+    + [("complex128", x) for x in ((0, 0), (0, 1), (1, 0), (1, 1))],
+)
+def test_large_ones(target, layout, dtype, conjugates):
+    check_gram(target, laid_out(random_values((300, 2056), dtype), layout), conjugates, alpha=2)
+
+
+@on(
+    TORCH_CPU,
+    *(x.using(y) for x in (EMULATED, TORCH_CUDA) for y in ("general", "fused", "wgmma", "skinny")),
+)
+def test_hermitian(target):
+    check_gram(target, random_values((260, 140), "complex64"), (True, False))
+
+
+@on(TORCH_CPU, TORCH_CUDA)
+def test_what_is_not_symmetric_is_not_mirrored(target):
+    x, old = random_values((40, 30), "complex64"), random_values((30, 30), "complex64", 1)
+    a = target.put(x).array
+    assert_product(to_numpy(matmill.matmul(a.mH, a, alpha=1j)), x.T.conj(), x, alpha=1j)
+    assert_product(
+        to_numpy(matmill.matmul(a.mT, a, target.put(old).array, beta=1)), x.T, x, old, beta=1
+    )
+    assert_product(to_numpy(matmill.matmul(a[1:].mT, a[:-1])), x[1:].T, x[:-1])
+
+
+def test_each_product_of_a_list_has_its_own_addresses():
+    x, y = (random_values((90, 80), "float32", seed) for seed in (0, 1))
+    for result, b in zip(matmill.matmul_each([x.T, x.T], [x, y]), (x, y), strict=True):
+        assert_product(result, x.T, b)
+
+
+def test_objects_need_not_commute():
+    class Word(str):
+        def __mul__(self, other):
+            return self + other
+
+    x = np.array([[Word("a"), Word("b")]], dtype=object)
+    assert matmill.matmul(x.T, x).tolist() == [["aa", "ab"], ["ba", "bb"]]
+
+
+@on(
+    TORCH_CPU,
+    *(EMULATED.using(x) for x in ("general", "skinny", "tiny", "outer", "fused", "wgmma", "tiled")),
+    *(TORCH_CUDA.using(x) for x, y in matmill.strategies.ALL.items() if hasattr(y, "_program")),
+)
+def test_conjugates_are_read_in_place(target):
+    is_emulated = target.device == "emulator"
+    cases = [((True, False), "rows"), ((False, True), "columns"), ((True, True), "rows")]
+    for conjugates, layout in cases[:2] if is_emulated else cases:
+        a, b = random_operands(20, 3 if target.strategy == "outer" else 19, 18, "complex64")
+        a[0, 0] = 1e-38 if target.strategy == "fused" and layout == "rows" else 1
+        arrays = [target.put(laid_out(x, layout)).array for x in (a, b)]
+        x, y = (z.conj() if flag else z for z, flag in zip(arrays, conjugates, strict=True))
+        out = target.put(laid_out(poisoned((20, 18), "complex64"), layout))
+        target.call(matmill.matmul, x, y, out.array)
+        assert_product(out.read(), to_numpy(x), to_numpy(y))
+
+
+@pytest.mark.gpu
+def test_a_conjugate_takes_no_memory(torch):
+    a, b = torch.randn(2, 1 << 20, 8, dtype=torch.complex128, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for stream in (None, torch.cuda.current_stream()):
+        torch.testing.assert_close(matmill.matmul(a.mH, b, stream=stream), a.mH @ b)
+    assert torch.cuda.max_memory_allocated() - before < a.nbytes
+    results = matmill.matmul_each([a[:9].mH, a[:9].mT], b[:9])
+    torch.testing.assert_close(results, [a[:9].mH @ b[:9], a[:9].mT @ b[:9]])

@@ -1,0 +1,93 @@
+"""`batch_invariant=True`: a row's bits depend only on that row, B, the types and the device."""
+
+import numpy as np
+import pytest
+from support import (
+    BFLOAT16,
+    CPU,
+    CUDA,
+    EMULATOR,
+    STAGED,
+    assert_product,
+    laid_out,
+    on,
+    random_operands,
+    to_numpy,
+)
+
+import matmill
+
+TYPES = ["float16", BFLOAT16, "float32", "float64", "complex64", "complex128"]
+
+
+def assert_same_bits(x, y):
+    assert np.ascontiguousarray(x).tobytes() == np.ascontiguousarray(y).tobytes()
+
+
+def check_rows(target, dtype, m, k, n, **options):
+    a, b = random_operands(m, k, n, dtype)
+    a[1] *= 1e-4 if dtype == "float16" else 1e-38  # Neighbours that might take another way.
+    a[2, 0] = np.inf
+
+    def multiply(x, y=b, out=None, **more):
+        return target.multiply(x, y, out, batch_invariant=True, **options, **more)
+
+    whole = multiply(a)
+    assert options or assert_product(whole[3:], a[3:], b) is None
+    assert_same_bits(multiply(a[-1]), whole[-1])
+    assert_same_bits(multiply(a[3:20]), whole[3:20])
+    return a, b, whole, multiply
+
+
+@on(CPU, CUDA)
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("sizes", [(700, 1100, 300), (40, 40000, 3), (1500, 7, 5)])
+def test_a_row_keeps_its_bits(target, dtype, sizes):
+    a, b, whole, multiply = check_rows(target, dtype, *sizes)
+    assert_same_bits(multiply(a[:2:-1]), whole[:2:-1])
+    x, y, z = (laid_out(each, "columns") for each in (a[3:], b, whole[3:]))
+    assert_same_bits(multiply(x, y, z), whole[3:])
+    assert_same_bits(multiply(a[4:10].reshape(3, 2, -1), np.stack([b] * 3)), whole[4:10])
+    assert_same_bits(multiply(a[4:10], np.stack([b] * 2))[1], whole[4:10])
+    arrays = [target.put(x).array for x in (b, a[5:6], a[6:9], a[9:11], a[11:12])]
+    parts = matmill.matmul_each(arrays[1:], arrays[0], batch_invariant=True)
+    assert_same_bits(np.concatenate(list(map(to_numpy, parts))), whole[5:12])
+
+
+@on(EMULATOR)
+@pytest.mark.parametrize("dtype", [BFLOAT16, "float32"])
+def test_on_the_emulator(target, dtype):
+    check_rows(target, dtype, 150, 520, 72)
+
+
+@on(CUDA)
+def test_with_tf32(target):
+    check_rows(target, "float32", 700, 1100, 300, precision="high")
+
+
+@on(CPU, STAGED, CUDA)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_memory_limit_changes_no_bit(target, dtype):
+    a, _, whole, multiply = check_rows(target, dtype, 90, 9001, 70)
+    assert_same_bits(multiply(a[3:], memory_limit="1MB"), whole[3:])
+
+
+@on(CPU, CUDA)
+def test_a_gram_products_rows_too(target):
+    a = target.put(random_operands(300, 600, 1, "complex64")[0]).array
+    whole, row = (matmill.matmul(x, a.T, batch_invariant=True) for x in (a, a[7].copy()))
+    assert_same_bits(to_numpy(whole)[7], to_numpy(row))
+
+
+@on(CPU, CUDA)
+def test_long_sums_of_one_sign_stay_accurate(target):
+    a, b = map(abs, random_operands(2, 3_000_000, 2, "float32"))
+    assert_product(target.multiply(a, b, batch_invariant=True), a, b)
+
+
+def test_bad_input():
+    a = np.ones((2, 2))
+    with pytest.raises(ValueError, match="leave strategy= out"):
+        matmill.matmul(a, a, batch_invariant=True, strategy="numpy")
+    with pytest.raises(TypeError, match="True or False"):
+        matmill.matmul(a, a, batch_invariant="no")
