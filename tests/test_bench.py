@@ -67,7 +67,7 @@ def test_the_cpu_table_runs_and_is_saved(bench, tmp_path):
     saved = next(csv.DictReader((tmp_path / "all.csv").read_text().splitlines()))
     assert saved["strategy"] in matmill.strategies.ALL
     assert f"numpy {np.__version__}" in saved["versions"]
-    speedup = float(saved["numpy_us"]) / float(saved["matmill_us"])
+    speedup = float(saved[f"{saved['best_peer']}_us"]) / float(saved["matmill_us"])
     assert float(saved["speedup"]) == pytest.approx(speedup, rel=0.01)
 
 

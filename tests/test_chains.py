@@ -168,7 +168,7 @@ def test_an_overflow_on_the_way_names_its_factors():
     [
         ([(2, 2)], ValueError, "at least two arrays"),
         ([(2, 2), (2,), (2, 2)], LinAlgError, "1-dimensional array given.* array 1"),
-        ([(2, 2, 2), (2, 2)], LinAlgError, "must be two-dimensional"),
+        ([(2, 2, 2), (3, 2, 2)], ValueError, "could not be broadcast"),
         ([(2, 2), (2, 3), (4, 5)], ValueError, r"not aligned, of arrays 1 and 2.*\(3, 5\) would"),
     ],
 )

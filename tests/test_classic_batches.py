@@ -85,7 +85,7 @@ def queued(monkeypatch, fresh_plans):
 
 def pretend_cublas(gemm, call):
     *addresses, scalars = CALL.unpack(call)
-    alpha, beta = np.frombuffer(scalars, np.float32)[::4] if gemm.is_scaled else (1, 0)
+    alpha, beta = np.frombuffer(scalars, np.float32)[:8:4] if gemm.is_scaled else (1, 0)
     m, n, k, count = gemm.sizes
 
     def lines(x, index, shape):

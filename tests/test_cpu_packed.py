@@ -8,7 +8,7 @@ from support import BFLOAT16, CPU, laid_out, random_operands, random_values
 
 import matmill
 from matmill.cpu import packed
-from matmill.cpu.lanes import instruction_sets_here
+from matmill.cpu.compiler import instruction_sets_here
 from matmill.strategies import CpuPacked
 
 

@@ -41,16 +41,20 @@ CASES = [
     (Tiny(), (10**6, 4, 4), (10**6, 4, 4), "float16"),
     (Tiny(), (10**5, 23, 23), (10**5, 23, 23), "int8"),
     *((Fused(), *ODD_BATCH, dtype) for dtype in ("bool", "int32", "float16", "float32", "float64")),
-    (Mma(), *SQUARE, "int32"),
+    *((Mma(), *SQUARE, dtype) for dtype in ("int32", "float16", "float64")),
+    (Cublas(), (2049, 2051), (2051, 2047), "float16"),
     (Cublas(), (3, 1, 64, 64), (4, 64, 64), "complex128"),
-    *((Wgmma(), *SQUARE, dtype) for dtype in ("int32", "int64", "bool", BFLOAT16, "complex64")),
+    *(
+        (Wgmma(), *SQUARE, dtype)
+        for dtype in ("int32", "int64", "bool", BFLOAT16, "float32", "complex64")
+    ),
 ]
 
 
 def kernels_for(card):
     launches = []
     for strategy, a, b, dtype in CASES:
-        least = {"fused": (8, 0), "mma": (8, 0), "wgmma": (9, 0)}.get(strategy.name, (7, 5))
+        least = {"fused": (8, 0), "wgmma": (9, 0)}.get(strategy.name, (7, 5))
         if card.capability == least or (card.capability > least and strategy.name != "wgmma"):
             choice = choose_for_gpu(dense_problem(a, b, dtype), card, strategy)
             launches += choice.panels[0].program.launches
@@ -106,7 +110,7 @@ def test_every_kernel_compiles(compiler, architecture):
         # The compiler says so when it gives up on overlapping wgmma or on trading registers.
         assert "Performance Loss" not in report, report
         # Each release allocates registers in its own way. CI has the one that they are tuned for.
-        if architecture == "sm_90a" and compiler.version() == "13.0":
+        if (architecture == "sm_90a" or kernel.name == "mma") and compiler.version() == "13.0":
             assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64, report
 
 

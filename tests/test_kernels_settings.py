@@ -10,7 +10,7 @@ import matmill
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.kernels import launches
 from matmill.kernels.general import block_tiles
-from matmill.kernels.tensor_core import residues
+from matmill.kernels.tensor_core import schemes
 from matmill.options import DEFAULTS
 from matmill.planner import choose_for_gpu
 from matmill.run.job import make_request
@@ -101,7 +101,7 @@ def test_packing_in_two_passes_finds_one_wide_value(
 
 @pytest.fixture
 def residues_at_any_size(monkeypatch, fresh_plans):
-    monkeypatch.setattr(residues, "_SHORTEST_SIDE", 1)
+    monkeypatch.setattr(schemes, "_SHORTEST_RESIDUE_SIDE", 1)
 
 
 by_residues = on(

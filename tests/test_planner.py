@@ -92,7 +92,7 @@ def test_kernels_are_not_compiled_for_each_size(dtype):
 
 @pytest.mark.parametrize(
     ("gpu", "strategy"),
-    [(H100, "wgmma"), (RTX_4090, "mma"), (T4, "general")],
+    [(H100, "wgmma"), (RTX_4090, "mma"), (T4, "mma")],
     ids=["H100", "4090", "T4"],
 )
 def test_large_integer_products_use_the_best_cores_of_the_card(gpu, strategy):

@@ -223,15 +223,6 @@ def test_a_mask_or_a_read_only_flag_in_the_interface_is_respected(gpu):
         matmill.matmul(on_the_gpu(x), on_the_gpu(x), on_the_gpu(x, data=(x.ctypes.data, True)))
 
 
-def test_a_gpu_with_no_memory_pools_is_not_chosen(gpu, worthwhile):
-    def refuse():
-        raise matmill.DeviceError("CUDA failed while making a memory pool")
-
-    gpu.free_bytes = refuse
-    assert_product(matmill.matmul(*worthwhile), *worthwhile)
-    assert not gpu.copied
-
-
 @pytest.mark.parametrize("out_dtype", ["float32", "int32"])
 @pytest.mark.parametrize("is_started", [False, True])
 @pytest.mark.usefixtures("worthwhile")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_product, random_operands, random_values
+from support import STAGED, assert_product, random_operands, random_values
 
 import matmill
 from matmill.run import staging
@@ -56,3 +56,8 @@ def test_the_pool_keeps_some_memory_and_no_more():
 def test_a_failed_allocation_is_a_memory_error():
     with pytest.raises(MemoryError):
         open_gpu(0).allocate(1 << 40, 0)
+
+
+def test_a_driver_with_no_memory_pools_allocates_plainly(monkeypatch):
+    monkeypatch.setitem(vars(open_gpu(0)), "_pool", None)
+    STAGED.check(*random_operands(300, 200, 100, "int32"))

@@ -151,7 +151,7 @@ def test_the_short_way_takes_only_tensors_with_memory():
     unfit += [ones().refine_names("i", "j")] if hasattr(torch.Tensor, "names") else []
     unfit += [
         ones().requires_grad_(),
-        ones().cfloat().conj(),
+        ones().cfloat().conj().imag,
         ones().to_sparse(),
         ones().to("meta"),
     ]
@@ -162,6 +162,7 @@ def test_the_short_way_takes_only_tensors_with_memory():
         assert in_a_list == [signature(ones()), *[None] * len(unfit), signature(ones())]
         with torch.no_grad():
             assert signature(torch.nn.Parameter(ones())) == signature(ones())
+        assert signature(ones().cfloat().conj()) != signature(ones().cfloat())
     with FlopCounterMode(display=False):
         assert signature(ones()) is None
 

@@ -64,7 +64,7 @@ def matmul(
         dtype: The type of the arithmetic. A wider `out` alone does not widen it.
         casting: Which conversions of the operands and the result are allowed, as in NumPy.
         alpha, beta: Integers for an integer result. With `beta=0`, `out` is never read.
-        modulus: From 2 to 2**63 - 1. The true integer result is reduced to [0, modulus).
+        modulus: From 2 to 2**64 - 1. The true integer result is reduced to [0, modulus).
         overflow: "raise" gives an OverflowError, with `out` untouched, exactly when a true integer
             result does not fit its type. It waits for the GPU.
         precision: "high" lets a GPU round float32 and complex64 operands to TF32.
@@ -211,7 +211,7 @@ class Plan:
             lines.append(f"launches{repeats}:")
             lines += [f"  {launch}" for launch in program.launches]
             if program.gemm:
-                lines.append("  one call of cuBLAS")
+                lines.insert(len(lines) - program.gemm.launches_after, "  one call of cuBLAS")
             if program.needs_mirror:
                 lines.append("  mirror: the lower triangle to the upper")
             lines.append(f"scratch: {format_bytes(self.scratch_bytes)}")

@@ -127,8 +127,8 @@ def _check_cast(what: str, source: DType, target: DType, casting: Casting) -> No
 def check_modulus(modulus: Any) -> int:
     if not isinstance(modulus, numbers.Integral):
         raise TypeError(f"modulus must be an integer, not {type(modulus).__name__}")
-    if not 2 <= int(modulus) < 2**63:
-        raise ValueError(f"modulus={modulus} is out of range: it must be from 2 to 2**63 - 1")
+    if not 2 <= int(modulus) < 2**64:
+        raise ValueError(f"modulus={modulus} is out of range: it must be from 2 to 2**64 - 1")
     return int(modulus)
 
 
@@ -139,6 +139,7 @@ def residue_dtype(a: DType, b: DType, given: DType | None, modulus: int) -> DTyp
             raise TypeError(f"modulus= is for integers, and not {dtype}: convert it with astype")
     dtype = np.promote_types(a, b) if given is None else given
     dtype = dtype if is_integer(dtype) else np.dtype(np.int64)  # From uint64 with a signed type.
+    dtype = np.dtype(np.uint64) if given is None and modulus > 2**63 else dtype
     if modulus - 1 > (1 if dtype.kind == "b" else np.iinfo(dtype).max):
         raise ValueError(
             f"{dtype} is too narrow for residues modulo {modulus}: "

@@ -9,7 +9,7 @@ from matmill.cpu.rates import memory_seconds, multiply_seconds
 from matmill.dtypes import FLOAT32, accumulator, is_integer
 from matmill.kernels.costs import multiplies_per_clock
 from matmill.kernels.spec import sizes_of, spec_of
-from matmill.kernels.tensor_core.schemes import scheme_for
+from matmill.kernels.tensor_core.schemes import schemes_for
 from matmill.problem import Problem
 from matmill.runtime.cpu import Cpu
 from matmill.runtime.program import Gpu
@@ -39,8 +39,13 @@ def _peak_rate(problem: Problem, gpu: Gpu, full_range: bool) -> float:
     rates = [multiplies_per_clock(problem.dtype, gpu, on_tensor_cores=True) * clocks]
     with contextlib.suppress(UnsuitableError):
         spec = spec_of(problem, gpu)
-        scheme = scheme_for(spec).at(spec, sizes_of(problem))
-        if gpu.capability >= (8, 0) or scheme.packed != "bfloat16":
-            cost = scheme.packed_bytes * scheme.products[full_range] * scheme.parts**2
-            rates.append(gpu.rates.int8_tensor_lanes * clocks / cost)
+        for scheme in schemes_for(spec, sizes_of(problem)):
+            cost = (
+                scheme.packed_bytes
+                * scheme.products[full_range]
+                * scheme.parts**2
+                / scheme.per_packed
+            )
+            lanes = scheme.lanes(gpu.rates.int8_tensor_lanes, gpu.rates.half_tensor_lanes)
+            rates.append(lanes * clocks / cost)
     return max(rates)

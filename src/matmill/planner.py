@@ -47,7 +47,9 @@ _NARROWEST_PANEL = 256  # Below this, packing the other operand again costs more
 _NEARBY_FACTORS = [2.0 ** (sign * power) for power in range(1, 9) for sign in (1, -1)]
 _NUMPY: CpuStrategy = strategies.NumPy()
 _WITHOUT_KERNELS = _NUMPY, strategies.Blas()
-_UNSPLIT_WGMMA, _UNSPLIT_GENERAL = strategies.Wgmma(splits=1), strategies.General(splits=1)
+_UNSPLIT_GENERAL = strategies.General(splits=1)
+_UNSPLIT_MMA = strategies.Mma(splits=1, residues=False)
+_UNSPLIT_WGMMA = strategies.Wgmma(splits=1, residues=False)
 _TUNED = [x for x in strategies.AUTOMATIC if isinstance(x, TunedStrategy)]
 
 
@@ -142,8 +144,8 @@ def _invariant_strategy(problem: Problem, gpu: Gpu) -> TunedStrategy:
     """One for each type and card, in all of whose kernels a sum takes the same steps."""
     a, b = problem.a.dtype, problem.b.dtype
     has_one_plane = problem.dtype in HALVES or (problem.is_of_halves and a == b)
-    if gpu.capability == (9, 0) and (has_one_plane or problem.allows_tf32):
-        return _UNSPLIT_WGMMA
+    if gpu.capability >= (8, 0) and (has_one_plane or problem.allows_tf32):
+        return _UNSPLIT_WGMMA if gpu.capability == (9, 0) else _UNSPLIT_MMA
     return _UNSPLIT_GENERAL
 
 

@@ -20,6 +20,7 @@ Nest: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of axes t
 VECTOR_BYTES = 16  # The widest load that a GPU thread has; finer alignment changes no plan.
 SECTOR_BYTES = 32  # The least that a GPU reads or writes.
 ALWAYS_ALLOWED_SCRATCH = 64 << 20
+MOST_SCRATCH = 4 << 30
 _SIGNATURE = "(n?,k),(k,m?)->(n?,m?)"
 
 
@@ -222,7 +223,7 @@ class Problem:
 
     @property
     def scratch_limit(self) -> int:
-        usual = min(max(ALWAYS_ALLOWED_SCRATCH, self.stored_bytes * 3 // 2), 4 << 30)
+        usual = min(max(ALWAYS_ALLOWED_SCRATCH, self.stored_bytes * 3 // 2), MOST_SCRATCH)
         return usual if self.memory_limit is None else min(usual, self.memory_limit)
 
     def over(self, a: Matrices, b: Matrices, out: Matrices, *, swaps: bool = False) -> Problem:

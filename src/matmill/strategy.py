@@ -77,7 +77,7 @@ class Program:
     launches: tuple[Launch, ...]
     seconds: float  # On the device.
     scratch_bytes: int = 0
-    gemm: Gemm | None = None  # Runs after the launches.
+    gemm: Gemm | None = None
     loop: Loop | None = None
     needs_mirror: bool = False  # Of a Gram product, only the lower triangle is final.
 

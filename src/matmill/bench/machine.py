@@ -83,7 +83,7 @@ def open_machine(
         raise ValueError(f"unknown library {unknown[0]!r}: use one of {', '.join(LIBRARIES)}")
     holders = ["numpy"] if gpu is None else ["torch", "cupy"]
     if peers is None:
-        peers = ["numpy"] if gpu is None else [*holders, *(["jax"] if with_jax else [])]
+        peers = [*holders, *["torch"] * (gpu is None), *["jax"] * with_jax]
 
     opened: dict[str, Peer] = {}
     absent: dict[str, str] = {}

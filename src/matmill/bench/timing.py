@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter, sleep
@@ -44,9 +45,11 @@ class Contender:
         call: Callable[[], Any],
         wait: Callable[[Any], None] = lambda result: None,
         rest: float = 0,
+        setting: Callable[[], AbstractContextManager[Any]] = nullcontext,
         stopwatch: Stopwatch = by_the_wall,
     ) -> None:
         self._call, self._wait, self._rest, self._stopwatch = call, wait, rest, stopwatch
+        self._setting = setting
         self._samples: list[float] = []
         self._spent = 0.0
         self.quickest = math.inf
@@ -58,8 +61,9 @@ class Contender:
 
     def take_turn(self, pace: Pace) -> None:
         try:
-            if not self.failure and self.go_on(pace) and self._rest:
-                sleep(self._rest)
+            with self._setting():
+                if not self.failure and self.go_on(pace) and self._rest:
+                    sleep(self._rest)
         except Exception as error:  # Each library has its own ways to refuse.
             self.failure = describe(error)
 

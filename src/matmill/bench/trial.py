@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ class Call(NamedTuple):
     run: Callable[[], Any]
     wait: Callable[[Any], None] = lambda result: None  # Returns once the result is ready.
     rest: float = 0  # Seconds that it goes on disturbing whatever runs next.
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # Entered outside the timing.
 
 
 @dataclass

@@ -46,7 +46,7 @@ Output = Annotated[
 Type = Annotated[str | None, Option(help="The type of the arithmetic, such as int32 or float32.")]
 Modulus = Annotated[
     int | None,
-    Option(metavar="M", min=2, max=2**63 - 1, help="Reduce the true integer result to [0, M)."),
+    Option(metavar="M", min=2, max=2**64 - 1, help="Reduce the true integer result to [0, M)."),
 ]
 Overflow = Annotated[
     OnOverflow, Option(help="Where an integer does not fit its type: stop, or wrap as NumPy does.")

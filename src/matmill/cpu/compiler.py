@@ -16,7 +16,7 @@ from importlib import resources
 from typing import Any, TypeAlias
 
 from matmill.cpu.kernel import CpuKernel
-from matmill.cpu.lanes import INSTRUCTION_SETS
+from matmill.cpu.lanes import INSTRUCTION_SETS, InstructionSet
 from matmill.dtypes import FLOAT16
 from matmill.errors import DeviceError
 from matmill.runtime.cache import cached
@@ -55,6 +55,16 @@ def load(kernel: CpuKernel) -> Entry:
                         "run `pip install --upgrade numba`, or use another strategy"
                     ) from error
     return _loaded[kernel][0]
+
+
+@functools.cache
+def instruction_sets_here() -> list[InstructionSet]:
+    """The best first."""
+    with _lock:
+        from llvmlite import binding as llvm
+
+        features = {name for name, is_there in llvm.get_host_cpu_features().items() if is_there}
+    return [x for x in INSTRUCTION_SETS.values() if x.features <= features]
 
 
 def _link(kernel: CpuKernel) -> tuple[Entry, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -67,11 +66,3 @@ INSTRUCTION_SETS = {
         InstructionSet("portable", 16, 6, frozenset()),
     )
 }
-
-
-@functools.cache
-def instruction_sets_here() -> list[InstructionSet]:
-    from llvmlite import binding as llvm
-
-    features = {name for name, is_there in llvm.get_host_cpu_features().items() if is_there}
-    return [x for x in INSTRUCTION_SETS.values() if x.features <= features]

@@ -26,7 +26,7 @@ def sum_modular_products(
     """Exact float products are added up, and reduced only when their weight changes."""
 
     def operand(name: str, x: Array) -> Array:
-        if x.itemsize == 1 or bits_of(x) <= modulus.bit_length():
+        if x.itemsize == 1 or bits_of(x) <= min(modulus.bit_length(), 63):
             return x
         return combine([(1, x)], modulus, scratch.like(name, x, dtype), centred=True)
 

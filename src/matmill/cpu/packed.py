@@ -61,7 +61,7 @@ class CpuPacked(CompiledStrategy):
             raise UnsuitableError("it takes no modulus but 2")
         if (
             self.instructions
-            and INSTRUCTION_SETS[self.instructions] not in lanes.instruction_sets_here()
+            and INSTRUCTION_SETS[self.instructions] not in compiler.instruction_sets_here()
         ):
             raise UnsuitableError(f"this CPU has no {self.instructions}")
 
@@ -82,7 +82,7 @@ class CpuPacked(CompiledStrategy):
         isa = (
             INSTRUCTION_SETS[self.instructions]
             if self.instructions
-            else lanes.instruction_sets_here()[0]
+            else compiler.instruction_sets_here()[0]
         )
         p = problem_of(a, b, dtype, out, modulus)
         if not (is_lower or dtype.kind == "c"):  # Swapping complex operands would change the bits.

@@ -152,8 +152,8 @@ def _digits(
     *lower, top = range(0, min(bits, reach), width)
     for shift in lower:
         yield shift, _low_bits(rest, width, digit)
-        rest -= digit
         rest >>= width
+        rest += digit < 0  # Subtracting the digit first could overflow.
     yield top, _low_bits(rest, reach - top, digit) if bits > reach else rest
 
 

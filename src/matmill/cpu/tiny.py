@@ -29,6 +29,8 @@ class CpuTiny(CompiledStrategy):
             problem = problem.transposed()
         if problem.m > LONGEST_SIDE:
             problem = _rows_as_batch(problem)
+        if problem.modulus >= 2**63:
+            raise UnsuitableError("it takes a modulus below 2**63")
         if problem.modulus:
             types = problem.a.dtype, problem.b.dtype, problem.dtype, problem.out.dtype
             kernel = CpuKernel("tiny_modular", *types)

@@ -69,7 +69,8 @@ class BlockProduct:
     def _add(self, x: Any, y: Any) -> Any:
         total = x + y
         if self.request.modulus:
-            return total % self.request.modulus
+            modulus = total.dtype.type(self.request.modulus)
+            return total - modulus * ((total < x) | (total >= modulus))  # It may have wrapped.
         if self.request.is_checked and total.dtype == _INT64:
             has_wrapped = ((x ^ total) & (y ^ total)) < 0
             return x.astype(object) + y if has_wrapped.any() else total

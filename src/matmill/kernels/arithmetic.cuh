@@ -5,6 +5,8 @@
 #include "modular.cuh"
 #include "problem.cuh"
 
+using Modulus = AnyModulus<MODULUS_BYTES == 8>;
+
 // Floats round and integers wrap, as in NumPy.
 struct PlainArithmetic {
   // What an element of type T is multiplied as, on CUDA cores.
@@ -89,7 +91,7 @@ struct ModularArithmetic : PlainArithmetic {
 
   // An integer alpha and beta leave their second words free to carry the modulus.
   static INLINE Modulus modulus(const Call& call) {
-    return {int64(call.alpha[1]), bit_cast<double>(call.beta[1])};
+    return {call.alpha[1], bit_cast<double>(call.beta[1])};
   }
 
   template <class X, class Y>

@@ -51,6 +51,8 @@ def make_kernel(
         "Common": common,
         "Scale": accumulator(common),
         "MODULAR": spec.is_modular,
+        "MODULUS_BYTES": spec.modulus_bytes,
+        "ONLY_REFUSED": False,
         # Partial sums are not scaled, so one kernel serves with and without.
         "HAS_ALPHA": spec.has_alpha and not is_split,
         "HAS_BETA": spec.has_beta and not is_split,

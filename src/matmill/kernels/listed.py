@@ -118,4 +118,5 @@ def _large(spec: Spec, sizes: NDArray[np.int32]) -> _Way:
     m, n, k = sizes[0].tolist()  # This one has a tile, or it would be no member.
     best = best or _quickest(spec, _sizes(m, n, k, _TYPICAL_COUNT))
     assert best and isinstance(best.variant, FusedVariant)  # noqa: PT018
-    return best.variant.cost.tile[:2], best.variant.listed_launch
+    launch, cost = best.variant.launch, best.variant.cost
+    return cost.tile[:2], lambda table, count: launch((table,), min(count, cost.resident))

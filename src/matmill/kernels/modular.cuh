@@ -1,4 +1,4 @@
-// Exact sums, and their remainders modulo any m below 2^63.
+// Exact sums, and their remainders modulo any m below 2^64.
 #include "types.cuh"
 
 using uint128 = unsigned __int128;
@@ -31,15 +31,20 @@ INLINE Wide shuffle_xor(Wide x, int mask) {
 }
 
 // Residues are kept near zero, within about m/2 either way, until the end.
-struct Modulus {
-  int64 m;
+template <bool IS_WIDE>
+struct AnyModulus {
+  uint64 m;
   double reciprocal;
 
   // x·y + z, for a residue x, y up to 2^32, and z a residue or below 2^50. The quotient is small
   // enough for floats to find it, and the remainder is then right although both terms wrap.
   INLINE int64 fold(int64 x, uint64 y, int64 z) const {
-    const int64 quotient = llrint((double(x) * double(y) + double(z)) * reciprocal);
-    return uint64(x) * y + uint64(z) - uint64(quotient) * uint64(m);
+    const double ratio = (double(x) * double(y) + double(z)) * reciprocal;
+    const int64 quotient = llrint(ratio), rest = uint64(x) * y + uint64(z) - quotient * m;
+    if constexpr (!IS_WIDE) return rest;
+    // Just past m/2 it may have wrapped. The ratio still knows its sign.
+    const double fraction = ratio - double(quotient);
+    return fraction > 0.25 && rest < 0 ? rest - m : fraction < -0.25 && rest >= 0 ? rest + m : rest;
   }
 
   // x·2^64 + word.
@@ -60,5 +65,17 @@ struct Modulus {
     return fold(fold(x, y >> 32, 0), 1ull << 32, fold(x, uint32(y), 0));
   }
 
-  INLINE int64 least(int64 x) const { return x < 0 ? x + m : x; }
+  INLINE uint64 least(int64 x) const { return x < 0 ? x + m : x; }
+
+  // From -m/2 to just below m/2, for an m that is narrower than T. It needs no float64 unit.
+  template <class T>
+  INLINE T centred(T x) const {
+    using Word = conditional_t<sizeof(T) == 8, uint64, uint32>;
+    const Word modulus = m, size = x < 0 ? 0 - Word(x) : Word(x), inverse = ~Word(0) / modulus;
+    Word rest =
+        size - modulus * (sizeof(T) == 8 ? __umul64hi(size, inverse) : __umulhi(size, inverse));
+    rest = smaller(rest, rest - modulus);
+    if (x < 0 && rest) rest = modulus - rest;
+    return rest >= modulus - modulus / 2 ? rest - modulus : rest;
+  }
 };

@@ -10,6 +10,9 @@ struct Lines {
   INLINE Lines from(int64 line, int64 k) const {
     return {first + line * line_stride + k * k_stride, line_stride, k_stride};
   }
+  INLINE Vector<T, 1> load_if(bool inside, int64 line, int64 k) const {
+    return inside ? load<1>(from(line, k).first) : Vector<T, 1>{};
+  }
 };
 
 // One axis of an operand that is made of several, which no single stride walks.

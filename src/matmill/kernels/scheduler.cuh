@@ -192,8 +192,63 @@ struct ListScheduler {
   INLINE void finish(int) const {}
 };
 
-// For a kernel that takes either: its second parameter, and the scheduler for that.
-using Products = conditional_t<SCHEDULE == LIST, List, Problem>;
+// The cells of the result that a scheme for floats leaves to a plain kernel: a byte for each, in
+// the scratch, after one that says whether there are any. With strides of 0, cells share a byte.
+struct Refusals {
+  static constexpr int CELL = 256;
+  int64 offset, size, matrix_stride, row_stride, col_stride;
+
+  // A whole grid calls this.
+  INLINE void clear(const Call& call) const {
+    for (int64 i = blockIdx.x * THREADS + threadIdx.x; i < size; i += gridDim.x * THREADS)
+      call.scratch[offset + i] = 0;
+  }
+  INLINE void add(const Call& call, int matrix, int row, int col) const {
+    call.scratch[offset] = cell(call, matrix, row, col) = 1;
+  }
+  INLINE bool has_any(const Call& call) const { return call.scratch[offset]; }
+  INLINE bool has(const Call& call, const Problem& p, int matrix, int row, int col) const {
+    return cell(call, matrix, smaller<int>(row, p.m - 1), smaller<int>(col, p.n - 1));
+  }
+
+ private:
+  INLINE uint8& cell(const Call& call, int matrix, int row, int col) const {
+    return call.scratch[offset + 1 + matrix * matrix_stride + row / CELL * row_stride +
+                        col / CELL * col_stride];
+  }
+};
+
+struct RefusedProblem : Problem {
+  Refusals refusals;
+};
+
+template <int ROWS, int COLS, int STEP>
+struct RefusalScheduler : TileScheduler<ROWS, COLS, STEP> {
+  const Refusals& refusals;
+  const bool has_any;
+
+  INLINE RefusalScheduler(const Call& call, const RefusedProblem& p)
+      : TileScheduler<ROWS, COLS, STEP>{call, p},
+        refusals(p.refusals),
+        has_any(refusals.has_any(call)) {}
+
+  // It may pass on to a later number of this block's.
+  INLINE bool find(uint32 number, WorkTile& work) {
+    NO_UNROLL
+    for (; has_any && TileScheduler<ROWS, COLS, STEP>::find(number, work); number += gridDim.x)
+      if (refusals.has(this->call, this->p, work.matrix, work.row, work.col)) return true;
+    return false;
+  }
+
+  INLINE void finish(int threads) const {
+    if (has_any) TileScheduler<ROWS, COLS, STEP>::finish(threads);
+  }
+};
+
+// For a kernel that takes any of the three: its second parameter, and the scheduler for that.
+using Products =
+    conditional_t<SCHEDULE == LIST, List, conditional_t<ONLY_REFUSED, RefusedProblem, Problem>>;
 template <int ROWS, int COLS, int STEP>
 using Scheduler = conditional_t<SCHEDULE == LIST, ListScheduler<ROWS, COLS, STEP>,
-                                TileScheduler<ROWS, COLS, STEP>>;
+                                conditional_t<ONLY_REFUSED, RefusalScheduler<ROWS, COLS, STEP>,
+                                              TileScheduler<ROWS, COLS, STEP>>>;

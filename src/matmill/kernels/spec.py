@@ -81,6 +81,7 @@ class Spec(NamedTuple):
     has_beta: bool
     allows_tf32: bool
     is_modular: bool
+    modulus_bytes: int  # That hold a residue; 0 where a bit does.
     batch_rank: int
     out_is_stacked: bool  # Its matrices follow each other row on row.
     gpu: Gpu
@@ -103,6 +104,7 @@ def spec_of(p: Problem, gpu: Gpu) -> Spec:
         p.has_beta,
         p.allows_tf32,
         p.modulus > 0,
+        ((p.modulus - 1).bit_length() + 7) // 8 if p.modulus > 2 else 0,
         len(p.batch),
         p.count > 1 and out.batch_strides == (p.m * out.row_stride,),
         gpu,

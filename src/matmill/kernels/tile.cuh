@@ -166,8 +166,8 @@ INLINE void multiply_tile(Rows a, Cols b, int64 depth, Output out, int64 row, in
 // The grid's blocks share out the tiles of every matrix, and of every split of K.
 template <class Products>
 INLINE void multiply_all_tiles(const Call& call, const Products& p) {
-  if constexpr (SCHEDULE ==
-                RECTANGLE) {  // The schedulers count in 32 bits, and this takes any size.
+  // The schedulers count in 32 bits, and this takes any size.
+  if constexpr (SCHEDULE == RECTANGLE && !ONLY_REFUSED) {
     const int64 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N);
     for (int64 tile = blockIdx.x; tile < down * across * p.count * p.splits; tile += gridDim.x) {
       int64 rest = tile;
@@ -180,7 +180,7 @@ INLINE void multiply_all_tiles(const Call& call, const Products& p) {
   } else {
     Scheduler<TILE_M, TILE_N, TILE_K> tiles{call, p};
     WorkTile work;
-    for (uint32 number = blockIdx.x; tiles.find(number, work); number += gridDim.x) {
+    for (uint32 number = blockIdx.x; tiles.find(number, work); number = work.number + gridDim.x) {
       const int first = work.first * TILE_K, last = smaller(work.last * TILE_K, tiles.k(work));
       multiply_tile(tiles.a(work).from(0, first), tiles.b(work).from(0, first), last - first,
                     tiles.output(work), work.row, work.col);

@@ -9,6 +9,7 @@ struct float16 {
 struct bfloat16 {
   uint16 bits;
 };
+struct Bit;  // What 1-bit tensor cores multiply.
 using float32 = float;
 using float64 = double;
 

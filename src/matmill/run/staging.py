@@ -120,7 +120,6 @@ class StagedJob(PanelJob):
 
     def __init__(self, cut: HostPanels, gpu: int, fallback: Job | None) -> None:
         self._device, self._gpu, self._fallback = open_gpu(gpu), gpu, fallback
-        self._device.free_bytes()  # With no memory pools it fails now, while the CPU is an option.
         self._offsets, self._scratch_offset = _offsets(cut)
         super().__init__(cut, self._on_staged)
         self._bytes = self._scratch_offset + max(

@@ -46,7 +46,7 @@ class Gpu:
 
     @functools.cached_property
     def rates(self) -> Rates:
-        return self.fitted or rates_of(self.capability)
+        return self.fitted or rates_of(self.capability, self.model)
 
     @functools.cached_property
     def without_cublas(self) -> Gpu:
@@ -132,6 +132,7 @@ class Gemm:
     is_scaled: bool
     workspace: tuple[int, int]  # Its offset in the scratch, and its size.
     triangle: str = ""  # "syrk" or "herk", for only the lower one of a Gram product.
+    launches_after: int = 0  # The last so many of its program's. The others come before it.
 
 
 # Queues loaded launches, given a packed CALL and a stream.

@@ -6,7 +6,9 @@ The peak rates are NVIDIA's published ones. The rest are fitted to timings on an
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,13 +18,19 @@ class Rates:
     float64_lanes: int = 64
     int32_lanes: int = 64
     float64_tensor_lanes: int = 128  # As fast as the card multiplies them, on any of its units.
-    int8_tensor_lanes: int = 4096  # A type of n bytes gets 1/n of this.
-    int8_mma_lanes: int = 2560  # By `mma.sync`, which reaches that peak on all but Hopper.
+    int8_tensor_lanes: int = 4096
+    half_tensor_lanes: int = 2048  # With sums in float32.
+    int8_mma_lanes: int = 2560  # By `mma.sync`, which reaches those peaks only up to Ada.
+    half_mma_lanes: int = 1280
 
     # What the planner prefers. A kernel that serves few shapes must repay its compile.
     shared_kernel_handicap: float = 1e-6
     special_kernel_handicap: float = 2e-6
     cublas_handicap: float = 3e-6  # It searches for a kernel at each new shape.
+    second_best_handicap: float = 2e-5  # `mma` on floats, where the card has `wgmma`.
+    double_refusal_risk: float = 1.05  # Floats by residues must win clearly: the guard may refuse.
+    single_refusal_risk: float = 1.4
+    residue_clocks: float = 0.15  # Reducing and rebuilding, for each residue of a result.
     fused_caution: float = 1.04  # A near tie goes to cuBLAS.
     cublas_vector_caution: float = 1.07  # On an H200 it is 3 to 11% behind `skinny` on vectors.
 
@@ -117,24 +125,50 @@ class Rates:
 
 H100 = Rates()
 _UNTIMED = replace(H100, fused_caution=1.6)
-_CONSUMER = replace(
-    _UNTIMED, float64_lanes=2, float64_tensor_lanes=2, int8_tensor_lanes=1024, int8_mma_lanes=1024
+
+
+def _card(float32: int, float64: int, int8: int, half: int, **others: Any) -> Rates:
+    """One whose float64 and `mma.sync` are as fast on any unit, unless `others` say otherwise."""
+    lanes = {"float64_tensor_lanes": float64, "int8_mma_lanes": int8, "half_mma_lanes": half}
+    return replace(
+        _UNTIMED, float32_lanes=float32, float64_lanes=float64, int8_tensor_lanes=int8,
+        half_tensor_lanes=half, **lanes | others,
+    )  # fmt: skip
+
+
+_WORKSTATION = _card(128, 2, 1024, 512)
+_GEFORCE = _card(128, 2, 1024, 256)  # It sums halves in float32 at half the rate.
+
+#: A capability, a pattern for the model's name, and the rates. The first row that fits is taken.
+_CARDS: list[tuple[tuple[int, int], str, Rates]] = [
+    ((7, 5), r"GTX|MX\d|\bT\d{3,4}\b", _card(64, 2, 64, 32)),  # These have no tensor cores.
+    ((7, 5), "GeForce", _card(64, 2, 1024, 256)),
+    ((7, 5), "", _card(64, 2, 1024, 512)),
+    ((8, 0), "", _card(64, 32, 2048, 1024, float64_tensor_lanes=64)),
+    *(
+        row
+        for x in ((8, 6), (8, 9), (12, 0))
+        for row in ((x, r"GeForce|^RTX \d0\d0$", _GEFORCE), (x, "", _WORKSTATION))
+    ),
+    ((9, 0), r"H20\b", _card(128, 3, 1024, 512)),
+    ((9, 0), "H800", replace(H100, float64_lanes=2, float64_tensor_lanes=2)),
+    ((9, 0), "", H100),
+    ((10, 0), "", _card(128, 64, 8192, 4096, int8_mma_lanes=2048, half_mma_lanes=1024)),
+    ((10, 3), "", _card(128, 2, 256, 4096, half_mma_lanes=1024)),
+]
+# cuBLAS is taken to be fast, and our kernels slow.
+_UNKNOWN = _card(
+    128,
+    32,
+    2048,
+    2048,
+    int8_mma_lanes=512,
+    half_mma_lanes=256,
+    double_refusal_risk=3,
+    single_refusal_risk=2,
 )
 
-_BY_CAPABILITY = {
-    (7, 5): replace(_CONSUMER, float32_lanes=64),
-    (8, 0): replace(
-        _UNTIMED,
-        float32_lanes=64,
-        float64_lanes=32,
-        float64_tensor_lanes=64,
-        int8_tensor_lanes=2048,
-        int8_mma_lanes=2048,
-    ),
-    (9, 0): H100,
-    (10, 0): replace(_UNTIMED, float64_tensor_lanes=64),
-}
 
-
-def rates_of(capability: tuple[int, int]) -> Rates:
-    return _BY_CAPABILITY.get(capability, _CONSUMER)
+def rates_of(capability: tuple[int, int], model: str) -> Rates:
+    rows = (x for known, pattern, x in _CARDS if known == capability and re.search(pattern, model))
+    return next(rows, _UNKNOWN)

@@ -29,7 +29,6 @@ from matmill.verification.survey import PROBES, Survey
 __all__ = ["Verification", "verify"]
 
 _MOST_SHOWN = 5
-_RESIDUE = np.dtype(np.int64)
 
 
 def verify(
@@ -64,8 +63,9 @@ def _verify(
         dtype = result_dtype(a.dtype, b.dtype, None, as_dtype(dtype), "same_kind")
     else:  # Residues are the same in any type that holds them, so `dtype` need only be one.
         modulus = check_modulus(modulus)
-        residue_dtype(a.dtype, b.dtype, _RESIDUE if dtype is None else as_dtype(dtype), modulus)
-        dtype = _RESIDUE
+        wide = np.dtype(np.int64 if modulus <= 2**63 else np.uint64)
+        residue_dtype(a.dtype, b.dtype, wide if dtype is None else as_dtype(dtype), modulus)
+        dtype = wide
     for given in (dtype, c.dtype):
         if not is_device_dtype(given):
             raise TypeError(f"verify has no reference for {given}: convert it with astype")

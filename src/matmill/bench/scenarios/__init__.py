@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from matmill.bench.programs import Products, WholeProgram
-from matmill.bench.scenarios import each, exact, files, host, shapes
+from matmill.bench.scenarios import cards, drop_in, each, exact, files, formats, host, shapes
 from matmill.bench.trial import Scenario
 from matmill.bench.workloads import Workload
 from matmill.dtypes import DEVICE_DTYPES
@@ -36,6 +36,62 @@ def scenarios(on_gpu: bool) -> list[Workload]:
         ),
         _row("limit-16384", host.memory_limit, "int32", (16384, 16384), 1 / 2),
         *_changing_shapes(),
+        *_in_programs(),
+        *_formats_and_cards(),
+    ]
+
+
+def _in_programs() -> list[Workload]:
+    def row(
+        name: str, stage: Any, dtype: str, shape: Shape, target: float, **rest: Any
+    ) -> Scenario:
+        return _row(name, stage, dtype, shape, target, peer="torch", **rest)
+
+    experts: Any = {"b_shape": (128, 2048, 1536)}
+    return [
+        row("enabled-i32-4096", drop_in.enabled, "int32", (4096, 4096), 5),
+        row("enabled-bf16-64", drop_in.enabled, "bfloat16", (64, 64), 0.6),
+        row("enabled-training", drop_in.training, "float32", (8, 1024, 1024), 1),
+        row("einsum-elements", drop_in.elements, "float64", (2_000_000, 4, 4), 5),
+        row("tensordot-c64", drop_in.permuted, "complex64", (3025, 3025), 1.7),
+        row("conjugate-c128", drop_in.conjugate, "complex128", (1_000_000, 32), 0.95),
+        row("gram-f64", drop_in.gram, "float64", (8192, 8192), 1.6),
+        row("gram-bf16", drop_in.gram, "bfloat16", (8192, 8192), 1.6),
+        row("experts-grouped", drop_in.grouped, "bfloat16", (32768, 2048), 0.95, **experts),
+        row("experts-each", drop_in.each, "bfloat16", (32768, 2048), 1.3, **experts),
+        *(
+            row(
+                f"invariant-{m}",
+                drop_in.invariant,
+                "bfloat16",
+                (m, 4096),
+                0.8,
+                b_shape=(4096, 4096),
+            )
+            for m in (1, 16, 4096)
+        ),
+    ]
+
+
+def _formats_and_cards() -> list[Workload]:
+    large, square = (16384, 16384), (4096, 4096)
+    return [
+        _row("f64-refused", formats.long_tails, "float64", (8192, 8192), 0.8, family="residues"),
+        _row(
+            "f32-subnormal",
+            formats.gaussian_kernel,
+            "float32",
+            (8192, 8192),
+            0.95,
+            b_shape=(8192, 2048),
+            family="residues",
+        ),
+        _row("bool-16384", formats.beside_int8, "bool", large, 5, family="bits"),
+        _row("modulus-2", formats.beside_int8, "int8", large, 4, modulus=2, family="bits"),
+        _row("modulus-251", formats.small_modulus, "int32", square, 25, family="bits"),
+        _row("cublas-f16-odd", cards.on_cublas, "float16", (4097, 4099), 2.5, b_shape=(4099, 4095)),
+        _row("mma-f32-8192", cards.on_mma, "float32", (8192, 8192), 1.2),
+        _row("mma-i32-4096", cards.on_mma, "int32", square, 3.6),
     ]
 
 
@@ -91,7 +147,8 @@ def _program(
 
 
 def _row(name: str, stage: Any, dtype: str, shape: Shape, target: float, **rest: Any) -> Scenario:
-    """Its family is its stage's module."""
-    family, element = stage.__module__.rpartition(".")[2], DEVICE_DTYPES[dtype]
+    """By default its family is its stage's module."""
+    family = rest.pop("family", stage.__module__.rpartition(".")[2].replace("_", "-"))
+    element = DEVICE_DTYPES[dtype]
     rest.setdefault("b_shape", shape)
     return Scenario(family, name, element, element, shape, min_speedup=target, stage=stage, **rest)

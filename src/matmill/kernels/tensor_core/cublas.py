@@ -25,6 +25,8 @@ from matmill.runtime.program import Gemm, GemmOperand, Gpu, Kernel, Launch, int6
 from matmill.strategy import Program, UnsuitableError
 
 _THREADS = 256
+_HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
+_SHORTEST_PADDED_SIDE = 256
 _SHORTEST_SYRK_SIDE = 2048  # It never splits K, so its tiles alone must fill the card.
 _LONGEST_TRUNCATED_SUM = 64  # As for our own kernels.
 
@@ -55,6 +57,10 @@ class _Family(Family):
         self.handicap = spec.gpu.rates.cublas_handicap
         self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
 
+    @functools.cached_property
+    def _padded(self) -> Variant:
+        return _Variant(self._spec, False, True, False, False, pads=True)
+
     def variants(self, sizes: Sizes) -> list[Variant]:
         check_sizes(sizes)
         m, n, k, count, a_count, b_count = sizes
@@ -63,20 +69,36 @@ class _Family(Family):
         has_syrk = spec.schedule == Schedule.TRIANGLE and spec.dtype.char in "fdFD"
         by_syrk = has_syrk and count == 1 and m >= _SHORTEST_SYRK_SIDE and not spec.allows_tf32
         ways: list[Variant] = [self._variant(is_short, min(m, n, k) >= 128, False, by_syrk)]
+        lines = [
+            x for x in spec[:3] if min(x.alignment // 2, x.length_divisor) < _HALVES_IN_A_VECTOR
+        ]
+        is_odd = spec.dtype in HALVES and lines and spec.batch_rank == 1
+        if is_odd and min(m, n, k) >= _SHORTEST_PADDED_SIDE:
+            ways.append(self._padded)
         if spec.out_is_stacked and not spec.a.nest_rank and b_count == 1 and a_count == count:
             ways.append(self._variant(is_short, min(m * count, n, k) >= 128, True, False))
         return ways
 
 
 class _Variant(Variant):
-    """With `stacks`, a batch that shares B is repacked as one tall matrix."""
+    """With `stacks`, a batch that shares B is repacked as one tall matrix.
+
+    With `pads`, K and N are made whole vectors, and the result goes by way of the scratch.
+    """
 
     is_symmetric = False
 
     def __init__(
-        self, spec: Spec, is_short: bool, is_large: bool, stacks: bool, by_syrk: bool
+        self,
+        spec: Spec,
+        is_short: bool,
+        is_large: bool,
+        stacks: bool,
+        by_syrk: bool,
+        pads: bool = False,
     ) -> None:
-        self.name, self._stacks = "stacked" if stacks else "as it is", stacks
+        self.name = "stacked" if stacks else "padded" if pads else "as it is"
+        self._stacks = stacks
         a, b, operand = spec.a, spec.b, spec.dtype
         # Its tensor cores' long sums drift by more than a float32 result allows.
         may_drift = spec.allows_tf32 or is_short
@@ -99,12 +121,21 @@ class _Variant(Variant):
         ready = a.dtype == operand and suits[0] and not stacks, b.dtype == operand and suits[1]
         scheme = Scheme(operand.name, operand.itemsize, (1, 1), ready)
         self._packer = Packer(spec, scheme, True, VECTOR_BYTES if aligns else 1)
+        out = spec.out
+        self._pads_out = pads and min(out.alignment // 2, out.length_divisor) < _HALVES_IN_A_VECTOR
+        is_scaled_later = self._pads_out and (spec.has_alpha or spec.has_beta)
+        self._stored = FLOAT32 if is_scaled_later else spec.dtype  # So that it is rounded once.
+        if pads:
+            scheme = scheme._replace(ready=(False, False), k_multiple=_HALVES_IN_A_VECTOR)
+            self._packer = Packer(spec, scheme, True, n_multiple=_HALVES_IN_A_VECTOR)
         unpacked = [
             x for x, here in zip(spec[:3], (*self._packer.in_place, True), strict=True) if here
         ]
         is_unaligned = any(x.alignment < VECTOR_BYTES for x in unpacked)
         is_unaligned |= operand in HALVES and not has_whole_lines
-        self.cost = _Cost(self._packer, operand, is_unaligned, stacks, by_syrk)
+        self.cost = _Cost(
+            self._packer, operand, is_unaligned and not pads, stacks, by_syrk, self._pads_out
+        )
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         packer, by_pointers = self._packer, self._by_pointers
@@ -135,28 +166,42 @@ class _Variant(Variant):
         workspace = table + round_up(24 * p.count, 256) * by_pointers
         # What NVIDIA recommends for Hopper and later, and for earlier cards.
         workspace_bytes = (32 if packer.spec.gpu.capability >= (9, 0) else 4) << 20
-        size = self._operand.itemsize
+        size, n, k = self._operand.itemsize, p.n, packer.scheme.line_values(p.k)
+        result, after = described(2, "out", out, p.dtype.itemsize, False), list[Launch]()
+        if self._pads_out:
+            n = round_up(n, _HALVES_IN_A_VECTOR)
+            result = GemmOperand("scratch", workspace, n, p.m * n, False)
+            blocks = min(
+                ceil_div(p.count * p.m, _THREADS // 32), 8 * packer.spec.gpu.multiprocessors
+            )
+            after.append(
+                Launch(
+                    self.kernel(False), blocks, _THREADS, (problem_struct(p), int64s(workspace, n))
+                )
+            )
+            workspace += round_up(p.count * p.m * n * self._stored.itemsize, 256)
         gemm = Gemm(
-            (p.m * p.count, p.n, p.k, 1) if self._stacks else (p.m, p.n, p.k, p.count),
+            (p.m * p.count, n, k, 1) if self._stacks else (p.m, n, k, p.count),
             (
                 described(0, "a", packing.a, size, packer.across[0]),
                 described(1, "b", packing.b, size, packer.across[1]),
-                described(2, "out", out, p.dtype.itemsize, False),
+                result,
             ),
             self._operand,
-            p.dtype,
+            self._stored,
             by_pointers,
             p.allows_tf32,
-            p.has_alpha or p.has_beta,
+            (p.has_alpha or p.has_beta) and not after,
             (workspace, workspace_bytes),
             ("herk" if p.structure.is_hermitian else "syrk") if self.schedule else "",
+            len(after),
         )
-        return Program(p, tuple(launches), seconds, workspace + workspace_bytes, gemm)
+        return Program(p, (*launches, *after), seconds, workspace + workspace_bytes, gemm)
 
-    def _make_kernel(self, form: bool) -> Kernel:
-        """It lists the matrices' addresses."""
-        source = Path(__file__).with_name("pointers.cu")
-        return make_kernel(source, self._packer.spec, _THREADS, self._packer.constants)
+    def _make_kernel(self, lists_addresses: bool) -> Kernel:
+        source = Path(__file__).with_name("pointers.cu" if lists_addresses else "unpad.cu")
+        constants = {**self._packer.constants, "Stored": self._stored}
+        return make_kernel(source, self._packer.spec, _THREADS, constants)
 
 
 def multiply_seconds(dtype: DType, gpu: Gpu, allows_tf32: bool) -> float:
@@ -164,14 +209,20 @@ def multiply_seconds(dtype: DType, gpu: Gpu, allows_tf32: bool) -> float:
     rates, clocks = gpu.rates, gpu.multiprocessors * gpu.clock
     if dtype in HALVES or (allows_tf32 and gpu.capability >= (8, 0)):
         size = dtype.itemsize * (2 if dtype.kind == "c" else 1)
-        return rates.cublas_half_issue * size / (rates.int8_tensor_lanes * clocks)
+        return rates.cublas_half_issue * size / (2 * rates.half_tensor_lanes * clocks)
     issue = rates.cublas_float64_issue if dtype.char in "dD" else rates.cublas_float32_issue
     return issue / (multiplies_per_clock(dtype, gpu, on_tensor_cores=True) * clocks)
 
 
 class _Cost:
     def __init__(
-        self, packer: Packer, operand: DType, is_unaligned: bool, stacks: bool, by_syrk: bool
+        self,
+        packer: Packer,
+        operand: DType,
+        is_unaligned: bool,
+        stacks: bool,
+        by_syrk: bool,
+        pads_out: bool,
     ) -> None:
         spec, gpu, rates = packer.spec, packer.spec.gpu, packer.spec.gpu.rates
         is_half = operand in HALVES
@@ -186,12 +237,16 @@ class _Cost:
         self._chain = rates.cublas_chain_clocks * operand.itemsize / gpu.clock
         out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
         self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
-        self._host = host_seconds(rates, packer.launches + (spec.batch_rank > 1), uses_cublas=True)
+        self._unpadding = pads_out * 2 * spec.dtype.itemsize * rates.pack_traffic / gpu.bandwidth
+        self._host = host_seconds(
+            rates, packer.launches + (spec.batch_rank > 1) + pads_out, uses_cublas=True
+        )
 
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
         m, n, k, count, a_count, b_count = sizes
         gpu, tile, (serial, a_each, b_each) = self._gpu, self._tile, self._packing
         serial += gpu.rates.cublas_seconds + k * (a_count * m * a_each + b_count * n * b_each)
+        serial += count * m * n * self._unpadding
         if self._stacks:
             m, count = m * count, 1
         padded = count * (m + -m % tile) * (n + -n % tile) * (k + self._epilogue)

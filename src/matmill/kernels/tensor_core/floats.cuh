@@ -8,16 +8,19 @@
 #include "planes.cuh"
 
 template <class Format>
-struct FloatScheme {
+struct FloatScheme : PlainScheme {
+  static constexpr bool HAS_OUTLIERS = Format::HAS_OUTLIERS;
+  static constexpr float LIFT = 1 << Format::LIFT;
   template <class>
   static constexpr int PLANES = Format::PLANES;
 
   template <class T>
   static INLINE Packed cut(T element, int plane, SignedPart part) {
     const auto whole = convert<Result>(element);
-    if constexpr (PARTS == 1) return Format::cut(whole, plane);  // cuBLAS takes complex ones so.
+    if constexpr (PARTS == 1 && !HAS_OUTLIERS)
+      return Format::cut(whole, plane);  // cuBLAS takes complex ones so.
     else {
-      const auto x = part_of(whole, part.index);
+      const auto x = part_of(whole, part.index) * LIFT;
       return Format::cut(part.negated ? -x : x, plane);
     }
   }
@@ -38,15 +41,39 @@ struct FloatScheme {
     return Format::PLANES;
   }
 
-  bool usable = true;  // If the operands hold an outlier, fallback.cu does the work.
-  static constexpr bool finishes = true;
+  // An outlier is Inf, NaN, or so large that a piece or a sum might overflow.
+  static INLINE int highest_exponent(uint64 survey) { return Format::highest_exponent(survey); }
 
-  INLINE FloatScheme(const Call& call, const Problem& p, const Packing& packing, int, int) {
-    if constexpr (Format::HAS_OUTLIERS) {
-      const Surveys seen(call, packing);
-      usable = Format::has_no_outlier(Format::exponents(seen.a), Format::exponents(seen.b),
-                                      64 - __clzll(p.k * PARTS));
+  // The highest exponent that one operand may have, beside the other's that are no outliers.
+  static INLINE int share(uint64 own, uint64 other, const Problem& p) {
+    const int both = 127 - 3 - 2 * Format::LIFT - (64 - __clzll(p.k * PARTS)), half = both / 2;
+    const int ours = highest_exponent(own), theirs = highest_exponent(other);
+    const int left = theirs <= half ? both - theirs : smaller(ours, half);
+    return smaller(left, 126 - Format::LIFT);
+  }
+
+  static INLINE bool has_no_outlier(const Surveys& seen, const Problem& p) {
+    return highest_exponent(seen.a) <= share(seen.a, seen.b, p) &&
+           highest_exponent(seen.b) <= share(seen.b, seen.a, p);
+  }
+
+  const Call& call;
+  const Problem& p;
+  const Refusals& refusals;
+  bool usable = true, has_refusals = false;
+
+  INLINE FloatScheme(const Call& call, const Problem& p, const Packing& packing, int, int)
+      : call(call), p(p), refusals(packing.refusals) {
+    if constexpr (HAS_OUTLIERS) {
+      has_refusals = !has_no_outlier(Surveys(call, packing), p);
+      // A small product has had no second pass, and is refused whole.
+      usable = !has_refusals || refusals.col_stride;
+      if (!usable && blockIdx.x + threadIdx.x == 0) refusals.add(call, 0, 0, 0);
     }
+  }
+
+  INLINE bool refuses(int matrix, int row, int col) const {
+    return has_refusals && refusals.has(call, p, matrix, row, col / PARTS);
   }
 
   template <class Loop>
@@ -65,9 +92,8 @@ struct FloatScheme {
 
   template <class Loop>
   INLINE Accumulator sum(const Loop& loop, int i) const {
-    if constexpr (PARTS == 1) return convert<Accumulator>(__uint_as_float(loop.acc[i]));
-    else
-      return convert<Accumulator>(
-          complex64{__uint_as_float(loop.acc[i]), __uint_as_float(loop.acc[i + 1])});
+    const auto part = [&](int j) { return __uint_as_float(loop.acc[i + j]) * (1 / (LIFT * LIFT)); };
+    if constexpr (PARTS == 1) return convert<Accumulator>(part(0));
+    else return convert<Accumulator>(complex64{part(0), part(1)});
   }
 };

@@ -9,8 +9,12 @@
 // of matrices is Σ (A[i] @ B[j])·256^(i+j), and i + j is called the weight of a pair.
 template <class T>
 struct Limbs {
-  using Value = conditional_t<is_same<T, boolean>, uint8, Arithmetic::Integer<T>>;
-  static constexpr int PLANES = sizeof(Value);
+  // Where a residue is narrower, packing reduces each element first, to one near zero.
+  static constexpr bool IS_REDUCED =
+      MODULAR && is_integer<T> && larger(MODULUS_BYTES, 1) < sizeof(T);
+  using Whole = conditional_t<is_same<T, boolean>, uint8, Arithmetic::Integer<T>>;
+  using Value = conditional_t<IS_REDUCED, Signed<sizeof(T)>, Whole>;
+  static constexpr int PLANES = IS_REDUCED ? larger(MODULUS_BYTES, 1) : sizeof(Value);
 
   static INLINE uint8 cut(T element, int plane) { return value(element) >> 8 * plane; }
 
@@ -88,6 +92,7 @@ struct WholeFloat {
   using Piece = T;
   static constexpr int PLANES = 1, SMALL_PAIRS = 0;
   static constexpr bool HAS_OUTLIERS = false;
+  static constexpr int LIFT = 0;
   struct OutlierCheck {};
 
   template <class Real>
@@ -112,6 +117,8 @@ struct Bfloat16x3 {
   using Piece = bfloat16;
   static constexpr int PLANES = 3, SMALL_PAIRS = 5;
   static constexpr bool HAS_OUTLIERS = true;
+  // Packing multiplies by 2^LIFT first. No piece then underflows, nor any product that matters.
+  static constexpr int LIFT = 24;
 
   static INLINE Piece cut(float x, int plane) {
     UNROLL
@@ -133,38 +140,22 @@ struct Bfloat16x3 {
   // before it, which is still in the cache.
   static constexpr INLINE PlanePair small_pair(int i) { return {2 - ((i + 1) >> 1), i >> 1}; }
 
-  // The range of the exponents of a set of nonzero numbers.
-  struct Exponents {
-    int least, most;
-  };
-
-  // Whether every piece, and every sum of up to 2^growth products, stays in the normal range.
-  // Inf and NaN never do. Outliers must be multiplied on CUDA cores.
-  static constexpr INLINE bool has_no_outlier(Exponents a, Exponents b, int growth) {
-    return smaller(a.least, b.least) >= -103 && larger(a.most, b.most) < 127 &&
-           a.least + b.least >= -100 && a.most + b.most + 2 + growth < 127;
-  }
-
   // Bit b is set by a nonzero number whose biased exponent is from 4b to 4b + 3.
   static INLINE uint64 survey(float x) {
     const uint32 magnitude = __float_as_uint(x) << 1;
     return uint64(magnitude != 0) << (magnitude >> 26);
   }
 
-  static INLINE Exponents exponents(uint64 survey) {
-    return {survey ? 4 * (63 - __clzll(survey & -survey)) - 127 : 0,
-            survey ? 4 * (63 - __clzll(survey)) + 3 - 127 : 0};
-  }
+  static INLINE int highest_exponent(uint64 survey) { return 4 * (63 - __clzll(survey)) + 3 - 127; }
 
-  // A quicker survey, for a main loop. It allows one fixed range, which is safe for both operands
-  // over the 16 products that one mma instruction adds.
+  // A quicker survey, for a main loop. It allows one fixed range, in which every piece and every
+  // sum of the 16 products that one mma instruction adds is normal. Inf and NaN lie outside it.
   struct OutlierCheck {
     static constexpr int LEAST = -50, MOST = 59;
     uint32 least = ~0u, most = 0;
 
     template <class T>
     INLINE void see(T element) {
-      static_assert(has_no_outlier({LEAST, MOST}, {LEAST, MOST}, 4));
       UNROLL
       for (int i = 0; i < parts_of<T>; ++i) {
         const uint32 magnitude = __float_as_uint(part_of(element, i)) << 1;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,6 +120,21 @@ class _Family(Family):
         return fitting
 
 
+def for_refused_cells(spec: Spec) -> Launch:
+    """With the largest tile that fits, and K whole. Raises UnsuitableError."""
+    if spec.gpu.capability < (8, 0):
+        raise UnsuitableError("it needs a card from sm_80")
+    words = Words.of(spec)
+    feeds, longest = (Feed.of(spec.a, words), Feed.of(spec.b, words)), (words.word_bytes == 4) << 62
+    for tile, depth in itertools.product(
+        ((128, 128), (128, 64), (64, 64), (64, 32), (32, 32)), _DEPTHS[1::-1]
+    ):
+        variant = FusedVariant(spec, feeds, tile, depth, longest, only_refused=True)
+        if variant.per_sm and variant.schedule == spec.schedule:
+            return variant.launch((), variant.per_sm * spec.gpu.multiprocessors)
+    raise UnsuitableError("its tile would not fit a block")
+
+
 @functools.lru_cache(4096)
 def _snug(m: int, n: int) -> list[Pair]:
     areas = {(rows, cols): (m + -m % rows) * (n + -n % cols) for rows, cols in _TILES}
@@ -130,7 +146,12 @@ def _instruction_clocks(spec: Spec, words: Words, is_promoted: bool) -> float:
     """A warp's, which has a quarter of an SM."""
     rates = spec.gpu.rates
     if words.word_bytes == 4:
-        return 16 * 8 * 32 / (rates.int8_mma_lanes / 4)
+        return (
+            16
+            * 8
+            * 32
+            / ((rates.int8_mma_lanes if is_integer(spec.dtype) else 2 * rates.half_mma_lanes) / 4)
+        )
     issue = rates.fused_promotion_issue if is_promoted else rates.fused_float64_issue
     return issue * 16 * 8 * 8 / (rates.float64_tensor_lanes / 4)
 
@@ -144,8 +165,16 @@ class FusedVariant(Variant):
     cost: TiledCost
 
     def __init__(
-        self, spec: Spec, feeds: tuple[Feed, Feed], tile: Pair, depth: int, longest_split: int
+        self,
+        spec: Spec,
+        feeds: tuple[Feed, Feed],
+        tile: Pair,
+        depth: int,
+        longest_split: int,
+        *,
+        only_refused: bool = False,
     ) -> None:
+        self._only_refused = only_refused
         self.name = "{}x{}x{}".format(*tile, depth)
         self._spec, self._feeds, self._tile, self._depth = spec, feeds, tile, depth
         (rows, cols), (warps_m, warps_n) = tile, _TILES[tile]
@@ -227,13 +256,11 @@ class FusedVariant(Variant):
         if reach >= _LONGEST_BYTES or tiles >= _MOST_TILES:
             raise UnsuitableError("it counts sizes, strides and tiles in 32 bits")
         blocks = persistent_blocks(p, *self._tile, tiles, cost.resident)
-        kernel, structs = self.kernel(split.count > 1), (split.problem_struct,)
-        launch = Launch(kernel, blocks, 32 * self._warps, structs, self._shared_bytes)
+        launch = self.launch((split.problem_struct,), blocks, split.count > 1)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
-    def listed_launch(self, table: bytes, tiles: int) -> Launch:
-        blocks, threads = min(tiles, self.cost.resident), 32 * self._warps
-        return Launch(self.kernel(False), blocks, threads, (table,), self._shared_bytes)
+    def launch(self, structs: tuple[bytes, ...], blocks: int, is_split: bool = False) -> Launch:
+        return Launch(self.kernel(is_split), blocks, 32 * self._warps, structs, self._shared_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
         constants: dict[str, Constant] = {
@@ -245,6 +272,7 @@ class FusedVariant(Variant):
             "STAGED_OUTPUT": self._by_sectors and not is_split,
             "PROMOTED": self._longest > 0,
             "BLOCKS_PER_SM": self.per_sm,
+            "ONLY_REFUSED": self._only_refused,
             **self._feeds[0].constants("A"),
             **self._feeds[1].constants("B"),
         }

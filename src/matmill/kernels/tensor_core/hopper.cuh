@@ -158,6 +158,7 @@ INLINE void wgmma_async(uint32 (&acc)[N], uint64 a, uint64 b) {
   if constexpr (is_same<X, float16>) { WGMMA("k16.f32.f16.f16", HALVES) }
   else if constexpr (is_same<X, bfloat16>) { WGMMA("k16.f32.bf16.bf16", HALVES) }
   else if constexpr (is_same<X, float32>) { WGMMA("k8.f32.tf32.tf32", SINGLES) }
+  else if constexpr (is_same<X, Bit>) { WGMMA("k256.s32.b1.b1.and.popc", INTEGERS) }
   else if constexpr (is_same<X, int8> && is_same<Y, int8>) { WGMMA("k32.s32.s8.s8", INTEGERS) }
   else if constexpr (is_same<X, int8>) { WGMMA("k32.s32.s8.u8", INTEGERS) }
   else if constexpr (is_same<Y, int8>) { WGMMA("k32.s32.u8.s8", INTEGERS) }

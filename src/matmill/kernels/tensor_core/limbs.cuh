@@ -31,7 +31,7 @@ struct ModularWeights {
   INLINE uint64 join(uint64 total, int32 sum, int) const { return modulus.fold(total, owed, sum); }
 };
 
-struct LimbScheme {
+struct LimbScheme : PlainScheme {
   using Weights = conditional_t<MODULAR, ModularWeights, WrappingWeights>;
   static constexpr bool HAS_TOTALS = Weights::EXACT > 0,
                         ALL_EXACT = Weights::EXACT > Weights::HIGHEST;
@@ -40,6 +40,16 @@ struct LimbScheme {
 
   template <class T>
   static constexpr int PLANES = Limbs<T>::PLANES;
+
+  struct PlaneCutter {
+    const Call& call;
+
+    template <class T>
+    INLINE T prepare(T element, bool, int64) const {
+      if constexpr (!Limbs<T>::IS_REDUCED) return element;
+      else return ModularArithmetic::modulus(call).centred(element);
+    }
+  };
 
   template <class T>
   static INLINE uint8 cut(T element, int plane, SignedPart) {
@@ -56,7 +66,6 @@ struct LimbScheme {
     return Limbs<T>::planes_needed(survey);
   }
 
-  static constexpr bool usable = true, finishes = true;
   Limbs<A>::Width a;
   Limbs<B>::Width b;
   uint64* totals;  // This thread's, `stride` apart.

@@ -1,4 +1,4 @@
-"""Exact integers on the tensor cores of any card from sm_80."""
+"""Every type on the tensor cores of any card, by `mma.sync`."""
 
 from __future__ import annotations
 
@@ -12,109 +12,139 @@ from matmill.kernels.costs import TiledCost, overlapped
 from matmill.kernels.launches import SPLITS, SplitK, check_setting, make_kernel
 from matmill.kernels.spec import Sizes, Spec
 from matmill.kernels.tensor_core.packing import Packer, Packing, check_sizes
-from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, scheme_for
+from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem
-from matmill.runtime.program import Kernel, Launch
+from matmill.runtime.program import Constant, Kernel, Launch
 from matmill.strategy import Program, UnsuitableError
 
-_THREADS = 128
-_STAGES = 3
-_TILES = (128, 64)
+# A block's rows and columns, and a warp's. Turing stages its loads in registers, so it has fewer.
+_TILES = {256: (128, 256, 64, 64), 128: (128, 128, 64, 64), 64: (64, 64, 32, 32)}
+_TURING_TILES = {128: (128, 128, 64, 32), 64: (64, 64, 32, 32)}
+_MOST_STAGES = {256: 4, 128: 3, 64: 3}
 
 
 @dataclass(frozen=True)
 class Mma(TunedStrategy):
-    """Integers and bool as 8-bit limbs, on `mma.sync`.
+    """Integers as 8-bit limbs, bool as bits, and floats in pieces or by residues, on `mma.sync`.
 
     Args:
-        tile: The side of a block's tile: 64 or 128.
+        tile: A block's columns: 64 or 128, with as many rows, or 256, with 128.
         splits: How many parts K is summed in, at most.
+        residues: Whether floats are multiplied by residues.
     """
 
     name = "mma"
-    summary = "8-bit limbs on mma.sync tensor cores"
+    summary = "packed planes on mma.sync tensor cores"
     _ragged_axes, _reads_nests = "m", True
 
     tile: int | None = None
     splits: int | None = None
+    residues: bool | None = None
 
     def __post_init__(self) -> None:
-        check_setting("tile", self.tile, _TILES)
+        check_setting("tile", self.tile, tuple(_TILES))
         check_setting("splits", self.splits, SPLITS)
+        check_setting("residues", self.residues, (False, True))
 
     def _family(self, spec: Spec) -> Family:
-        if spec.gpu.capability < (8, 0):
-            raise UnsuitableError("it needs a card from sm_80")
-        if not is_integer(spec.dtype):
-            raise UnsuitableError("it multiplies only integers and bool")
         return _Family(self, spec)
 
 
 class _Family(Family):
     def __init__(self, settings: Mma, spec: Spec) -> None:
-        self.handicap = spec.gpu.rates.shared_kernel_handicap
-        self._spec, self._scheme = spec, scheme_for(spec)
+        gpu, self._spec, self._residues = spec.gpu, spec, settings.residues
+        has_wgmma = gpu.capability == (9, 0) and not is_integer(spec.dtype)
+        self.handicap = (
+            gpu.rates.second_best_handicap if has_wgmma else gpu.rates.shared_kernel_handicap
+        )
+        known = _TILES if gpu.capability >= (8, 0) else _TURING_TILES
+        if settings.tile not in (None, *known):
+            raise UnsuitableError("its tile would not fit a block")
 
         @functools.cache
         def variants(scheme: Scheme) -> list[_Variant]:
             packer = Packer(spec, scheme, reads_across=False)
-            tiles = [settings.tile] if settings.tile else _TILES
-            return [_Variant(packer, tile, settings.splits) for tile in tiles]
+            tiles = [settings.tile] if settings.tile else known
+            return [_Variant(packer, known[tile], settings.splits) for tile in tiles]
 
         self._variants = variants
-        # Residues can halve the products.
-        self.multiply_seconds = variants(self._scheme)[0].cost.multiply_seconds / 2
+        self.multiply_seconds = Packer.least_products(spec) / (
+            gpu.rates.int8_mma_lanes * gpu.multiprocessors * gpu.clock
+        )
 
     def variants(self, sizes: Sizes) -> Sequence[Variant]:
         check_sizes(sizes)
-        return self._variants(self._scheme.at(self._spec, sizes))
+        return [
+            x for y in schemes_for(self._spec, sizes, self._residues) for x in self._variants(y)
+        ]
 
 
 class _Variant(Variant):
-    def __init__(self, packer: Packer, tile: int, splits: int | None) -> None:
-        self.name, self._packer, self._tile = str(tile), packer, tile
-        self._shared_bytes = _STAGES * 2 * tile * STEP_BYTES
-        spec, scheme, rates = packer.spec, packer.scheme, packer.spec.gpu.rates
-        products, self.schedule = scheme.typical_products, spec.schedule
-        step = tile**2 * STEP_BYTES / rates.int8_mma_lanes
-        step = products * overlapped(step, 2 * tile * rates.mma_fragment_clocks)
-        storing = rates.mma_store_clocks + rates.spill_clocks * (scheme.spills and products > 1)
+    def __init__(self, packer: Packer, tile: tuple[int, int, int, int], splits: int | None) -> None:
+        spec, scheme, gpu, rates = (
+            packer.spec,
+            packer.scheme,
+            packer.spec.gpu,
+            packer.spec.gpu.rates,
+        )
+        rows, cols, warp_rows, warp_cols = self._tile = tile
+        self.name, self._packer, self.schedule = f"{cols}{scheme.name}", packer, spec.schedule
+        self.is_symmetric = packer.is_symmetric
+        self._threads, stage = (
+            32 * rows * cols // (warp_rows * warp_cols),
+            (rows + cols) * STEP_BYTES,
+        )
+        self._is_turing = gpu.capability < (8, 0)
+        self._stages = 2 if self._is_turing else min(_MOST_STAGES[cols], gpu.shared_bytes // stage)
+        self._shared_bytes = self._stages * stage
+        self._per_sm = min(2, gpu.shared_bytes // self._shared_bytes)
+        products = scheme.typical_products
+        step = rows * cols * STEP_BYTES / scheme.lanes(rates.int8_mma_lanes, rates.half_mma_lanes)
+        step = products * overlapped(step, (rows + cols) * rates.mma_fragment_clocks)
+        storing = rows * cols * (rates.mma_store_clocks + packer.finishing_clocks)
         self.cost: TiledCost = TiledCost(
             spec,
-            (tile, tile, scheme.step),
-            resident=spec.gpu.multiprocessors * min(2, spec.gpu.shared_bytes // self._shared_bytes),
+            (rows, cols // scheme.parts, scheme.step),
+            resident=gpu.multiprocessors * self._per_sm,
             traffic=packer.traffic(1),
             step_clocks=step,
-            tile_clocks=storing * tile**2 + products * rates.mma_pair_clocks,
+            tile_clocks=storing + products * rates.mma_pair_clocks,
             step_latency=step,
-            tile_latency=products * rates.mma_pair_latency + storing * tile**2,
-            line_bytes=(products * STEP_BYTES,) * 2,
-            splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
-            launches=1 + packer.launches,
+            tile_latency=products * rates.mma_pair_latency + storing,
+            line_bytes=(products * STEP_BYTES, products * STEP_BYTES * scheme.parts),
+            splits=splits if packer.can_split else 1,
+            launches=packer.all_launches,
             packing=packer.seconds,
+            slowdown=packer.caution,
             schedule=spec.schedule,
         )
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
-        packer, area = self._packer, self._tile**2
+        packer, area = self._packer, self._tile[0] * self._tile[1]
         split = SplitK(p, packer.spec, splits, packer.scheme.step, self.schedule)
         tiles = self.cost.most_tiles(p, split.count)
         blocks, kernel = min(tiles, self.cost.resident), self.kernel(split.count > 1)
 
-        def multiply(structs: tuple[bytes, bytes]) -> list[Launch]:
-            return [Launch(kernel, blocks, _THREADS, structs, self._shared_bytes)]
+        def multiply(structs: tuple[bytes, bytes]) -> Launch:
+            return Launch(kernel, blocks, self._threads, structs, self._shared_bytes)
 
         packing = Packing(packer, p, split.scratch_bytes)
         return packing.program(p, split, (blocks * area, tiles * area), multiply, seconds)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
         source, packer = Path(__file__).with_suffix(".cu"), self._packer
-        constants = {**packer.constants, "TILE": self._tile}
+        constants: dict[str, Constant] = {
+            **packer.constants,
+            **dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N"), self._tile, strict=True)),
+            "STAGES": self._stages,
+            "BLOCKS_PER_SM": self._per_sm,
+            "TURING": self._is_turing,
+        }
         return make_kernel(
             source,
             packer.spec,
-            _THREADS,
+            self._threads,
             constants,
             out_width=2,
             is_split=is_split,

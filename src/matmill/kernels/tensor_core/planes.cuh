@@ -7,7 +7,11 @@
 
 // Every main loop advances along K by this many bytes a step: one swizzled row of shared memory.
 constexpr int STEP_BYTES = 128;
-constexpr int STEP = STEP_BYTES / sizeof(Packed);
+constexpr int STEP = STEP_BYTES / sizeof(Packed) * PER_PACKED;
+
+INLINE int64 line_bytes(int64 k) {
+  return ceil_div(k, K_MULTIPLE) * K_MULTIPLE * PARTS * sizeof(Packed) / PER_PACKED;
+}
 
 // Offsets into the scratch, and strides, are in bytes.
 struct Planes {
@@ -22,21 +26,52 @@ struct Planes {
     const uint8* first = IN_PLACE ? static_cast<const uint8*>(operand) : call.scratch + offset;
     return first + p.offset(index, number) * matrix_stride;
   }
+
+  // Where the one that is packed as this `number` lies in the operand.
+  INLINE int64 offset_of(int64 number, const Problem& p, const Strides& strides) const {
+    if constexpr (BATCH_RANK == 1) return number * strides.batch[0];
+    int64 total = 0;
+    UNROLL
+    for (int axis = 0; axis < BATCH_RANK; ++axis)
+      if (index[axis]) total += number / index[axis] % p.batch[axis] * strides.batch[axis];
+    return total;
+  }
 };
 
-// For residues.cuh. With its top bit flipped, a value's residue is its bytes · weights + offset.
+// One plane of residues.cuh.
 struct SmallModulus {
-  int64 value, reciprocal, others;  // p, just under 2^32 / p, and the product of the other moduli.
-  int64 weights[2], offsets[2];     // For A and for B.
+  // With its top bit flipped, a number's residue is its bytes · byte_weights + offset.
+  uint32 byte_weights[2][2];         // For each part of a complex one.
+  uint32 value, reciprocal, offset;  // p, and just under 2^32 / p.
+  uint32 fraction, weight[3];        // W / P, and W.
 };
 
 struct Packing {
   Planes a, b;
-  int64 blocks;          // Of pack.cu.
-  int64 surveys;         // A word for A and one for B from each of them: what values it saw.
-  int64 totals;          // Room for each consumer thread's 64-bit totals.
-  int64 stashes, round;  // For residues.cuh.
+  int64 blocks;   // Of pack.cu.
+  int64 surveys;  // A word for A and one for B from each of them: what values it saw.
+  int64 totals;   // Room for each consumer thread's 64-bit totals.
+  Refusals refusals;
+  int64 scales[2], stashes, round;  // The rest is for residues.
+  uint32 minus_product[3];
+  int dropped_bits;  // From P and from each W.
+  float longest_norm;
   SmallModulus moduli[larger(MODULI, 1)];
+};
+
+// What holds for a scheme unless it says otherwise.
+struct PlainScheme {
+  static constexpr bool usable = true, finishes = true, STORES_ITSELF = false, HAS_OUTLIERS = false;
+  static INLINE bool refuses(int, int, int) { return false; }
+
+  struct PlaneCutter {
+    const Call& call;
+
+    template <class T>
+    INLINE T prepare(T element, bool, int64) const {
+      return element;
+    }
+  };
 };
 
 // The union of every block's survey, for A and for B. A whole warp calls it.

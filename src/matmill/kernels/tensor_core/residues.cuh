@@ -1,109 +1,114 @@
-// The scheme for wide 64-bit integers: 18 int8 products of residues, where limbs take up to 36.
+// Products by residues: one int8 product modulo each of MODULI coprime numbers up to 256.
 //
-// The product is taken modulo each of MODULI coprime numbers p up to 256, whose product P is over
-// twice any result. By the Chinese remainder theorem the result is Σ y·(P/p) - round(Σ y/p)·P,
-// where y is the residue divided by P/p modulo p. Packing A does that division.
+// Their product P is over twice any result. By the Chinese remainder theorem the result is then
+// Σ y·W - q·P, where y is a residue, its weight W is 1 modulo its own modulus and 0 modulo the
+// others, and q = round(Σ y·W/P).
 //
-// All the planes at once would not fit the scratch, so there are two rounds of half each.
-// Where the survey shows that limbs are the cheaper way, the first round takes it.
-#include "limbs.cuh"
+// A complex product takes two real ones for each modulus, of re + s·im and of re - s·im, where
+// s² = -1 modulo it. Their sum and their difference give the residues of its two parts.
+//
+// Where all the planes at once would not fit the scratch, there are two rounds of half each.
+#include "planes.cuh"
 
-struct ResidueScheme : LimbScheme {
-  static constexpr int EACH_ROUND = larger(MODULI / 2, 1);
-
-  static INLINE bool are_cheaper(const Surveys& seen) {
-    const int a = planes_needed<A>(seen.a), b = planes_needed<B>(seen.b);
-    const int beyond = larger(0, a + b - 9);  // Weights too high to reach the result.
-    return a * b - beyond * (beyond + 1) / 2 > MOST_LIMB_PRODUCTS;
+// The residue of a number, or of re + s·im, from its bytes.
+template <class Integer, int COUNT>
+INLINE uint8 residue_of(const Integer (&parts)[COUNT], const SmallModulus& p) {
+  constexpr int WORDS = sizeof(Integer) / 4;
+  uint32 sum = p.offset;
+  UNROLL
+  for (int i = 0; i < COUNT * WORDS; ++i) {
+    const uint32 word = uint64(parts[i / WORDS]) >> i % WORDS * 32;
+    sum = dp4a<false, false>(word ^ uint32(i % WORDS == WORDS - 1) << 31,
+                             p.byte_weights[i / WORDS][i % WORDS], sum);
   }
+  return sum - __umulhi(sum, p.reciprocal + 1) * p.value;
+}
 
-  // For pack.cu. `side` is 0 for A and 1 for B.
-  struct Cutter {
-    const Packing& packing;
-    int side;
+// One result, as it is rebuilt from zeros, modulo 2^(32·LIMBS).
+template <int LIMBS>
+struct Rebuilt {
+  static constexpr int FRACTION_BITS = 18;
+  uint64 lower[LIMBS - 1];
+  uint32 top, quotient;
 
-    template <class T>
-    INLINE Packed cut(T element, int plane, SignedPart) const {
-      const SmallModulus& p = packing.moduli[packing.round * EACH_ROUND + plane];
-      const uint64 bytes = convert<uint64>(element) ^ 1ull << 63, weights = p.weights[side];
-      const uint32 low =
-          dp4a<false, false>(uint32(bytes), uint32(weights), uint32(p.offsets[side]));
-      const uint32 sum = dp4a<false, false>(uint32(bytes >> 32), uint32(weights >> 32), low);
-      return convert<Packed>(sum - __umulhi(sum, p.reciprocal + 1) * uint32(p.value));
-    }
-  };
+  INLINE void add(uint32 y, const SmallModulus& p) { add(y, p.weight), quotient += y * p.fraction; }
 
-  const Packing& packing;
-  uint32* stashes;  // This thread's residues, four to a word: each block's, then each tile's.
-  bool by_residues, usable, finishes;
-
-  INLINE ResidueScheme(const Call& call, const Problem& p, const Packing& packing, int accumulators,
-                       int threads)
-      : LimbScheme(call, p, packing, accumulators, threads), packing(packing) {
-    stashes = reinterpret_cast<uint32*>(call.scratch + packing.stashes) + threadIdx.x;
-    by_residues = are_cheaper(Surveys(call, packing));
-    usable = by_residues || packing.round == 0;
-    finishes = !by_residues || packing.round == 1;
-  }
-
-  template <class Loop>
-  INLINE void multiply(Loop& loop, const WorkTile& work) {
-    if (!by_residues) return LimbScheme::multiply(loop, work);
-    constexpr int WORDS = Loop::ACCUMULATORS / 4;
-    // The first round's must last until the next launch; the second's are used at once.
-    uint32* const of_round[2] = {
-        stashes + int64(gridDim.x + work.number) * EACH_ROUND * WORDS * stride,
-        stashes + blockIdx.x * EACH_ROUND * WORDS * stride};
-    NO_UNROLL
-    for (int plane = 0; plane < EACH_ROUND; ++plane) {
-      loop.template run<uint8, uint8>(plane, plane, work.first, work.last);
-      stash(loop, packing.moduli[packing.round * EACH_ROUND + plane],
-            (packing.round ? of_round[1] : of_round[0]) + plane * WORDS * stride);
-    }
-    NO_UNROLL
-    for (int word = 0; finishes && word < WORDS; word += 2) rebuild<WORDS>(of_round, word);
-    flushed = true;
+  // Returns the highest 64 bits. With three limbs, the rest are then those of `lower[0]`.
+  INLINE int64 finish(const Packing& packing) {
+    add((quotient + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS, packing.minus_product);
+    return lower[LIMBS - 2] + (LIMBS == 3 ? lower[0] >> 32 : 0) + (uint64(top) << 32);
   }
 
  private:
-  template <class Loop>
-  INLINE void stash(Loop& loop, const SmallModulus& p, uint32* to) const {
+  INLINE void add(uint32 y, const uint32 (&limbs)[3]) {
     UNROLL
-    for (int first = 0; first < Loop::ACCUMULATORS; first += 4) {
-      Vector<uint8, 4> residues = {};
+    for (int i = 0; i < LIMBS - 1; ++i) lower[i] += uint64(y) * limbs[i];
+    top += y * limbs[LIMBS - 1];
+  }
+};
+
+// A thread's residues of its results. They wait in the scratch, four to a word.
+struct Stash {
+  static constexpr int ROUNDS = ceil_div(larger(MODULI, 1), EACH_ROUND);
+  const Packing& packing;
+  uint32* first;  // Each block's, and then for a first round of two, each tile's.
+  int stride;
+  uint32* of_round[2];
+
+  INLINE Stash(const Call& call, const Packing& packing, int threads)
+      : packing(packing),
+        first(reinterpret_cast<uint32*>(call.scratch + packing.stashes) + threadIdx.x),
+        stride(threads) {}
+
+  static INLINE int planes_in(int round) {
+    return smaller(EACH_ROUND, MODULI - round * EACH_ROUND);
+  }
+  INLINE bool is_last_round() const { return packing.round == ROUNDS - 1; }
+
+  // Multiplies this round's planes of one tile.
+  template <class Loop>
+  INLINE void fill(Loop& loop, const WorkTile& work) {
+    constexpr int WORDS = Loop::ACCUMULATORS / 4;
+    of_round[0] = first + int64(gridDim.x + work.number) * EACH_ROUND * WORDS * stride;
+    of_round[ROUNDS - 1] = first + blockIdx.x * EACH_ROUND * WORDS * stride;
+    uint32* to = is_last_round() ? of_round[ROUNDS - 1] : of_round[0];
+    NO_UNROLL
+    for (int plane = 0; plane < planes_in(packing.round); ++plane, to += WORDS * stride) {
+      loop.template run<uint8, uint8>(plane, plane, work.first, work.last);
+      const SmallModulus& p = packing.moduli[packing.round * EACH_ROUND + plane];
       UNROLL
-      for (int i = 0; i < 4; ++i) {
-        uint32& sum = loop.acc[first + i];
-        const uint32 rest = sum - __umulhi(sum, p.reciprocal) * uint32(p.value);
-        residues.set(i, smaller(rest, rest - uint32(p.value)));
-        sum = 0;
+      for (int word = 0; word < WORDS; ++word) {
+        uint32 residues[4];
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+          uint32& sum = loop.acc[4 * word + i];
+          const uint32 rest = sum - __umulhi(sum, p.reciprocal) * p.value;
+          residues[i] = smaller(rest, rest - p.value), sum = 0;
+        }
+        to[word * stride] = gather_bytes(residues, 0);
       }
-      to[first / 4 * stride] = residues.words[0];
     }
   }
 
-  // Rebuilds eight totals, from two words of each plane.
-  template <int WORDS>
-  INLINE void rebuild(uint32* const (&of_round)[2], int word) const {
-    constexpr int FRACTION_BITS = 22;
-    uint64 sums[8] = {};
-    uint32 quotients[8] = {};
+  // Adds up the residues of COUNT accumulators, from the first of a `word`.
+  template <int WORDS, int LIMBS, int COUNT, int COMPONENTS>
+  INLINE void rebuild(Rebuilt<LIMBS> (&results)[COUNT][COMPONENTS], int word) const {
+    Vector<uint8, COUNT> residues[larger(MODULI, 1)];
     UNROLL
-    for (int m = 0; m < MODULI; ++m) {
-      const SmallModulus& p = packing.moduli[m];
-      const uint32* from = of_round[m / EACH_ROUND] + (m % EACH_ROUND * WORDS + word) * stride;
-      const Vector<uint8, 8> residues = {{from[0], from[stride]}};
-      UNROLL
-      for (int i = 0; i < 8; ++i) {
-        sums[i] += residues[i] * uint64(p.others);
-        quotients[i] += residues[i] * (uint32(p.reciprocal) >> (32 - FRACTION_BITS));
-      }
+    for (int i = 0; i < MODULI * COUNT / 4; ++i) {
+      const int m = i / (COUNT / 4), next = i % (COUNT / 4);
+      residues[m].words[next] =
+          of_round[m / EACH_ROUND][(m % EACH_ROUND * WORDS + word + next) * stride];
     }
-    const uint64 product = uint64(packing.moduli[0].others) * packing.moduli[0].value;
     UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const uint32 quotient = (quotients[i] + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS;
-      totals[(4 * word + i) * stride] = sums[i] - quotient * product;
+    for (int m = 0; m < MODULI; m += COMPONENTS) {
+      const SmallModulus* p = packing.moduli + m;
+      UNROLL
+      for (int i = 0; i < COUNT; ++i) {
+        const uint32 u = residues[m][i], v = COMPONENTS == 2 ? residues[m + 1][i] : 0;
+        results[i][0].add(u + v, p[0]);
+        if constexpr (COMPONENTS == 2) results[i][1].add(u - v + p->value, p[1]);
+      }
     }
   }
 };

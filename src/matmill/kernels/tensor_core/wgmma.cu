@@ -77,7 +77,7 @@ struct Producer : PipelineState {
         tma_load<MULTICAST>(to + i * CHUNK_BYTES, full, map, line + i * 64, step * STEP + share,
                             matrix, plane);
     } else {
-      tma_load<MULTICAST>(to, full, map, step * STEP, line + share, matrix, plane);
+      tma_load<MULTICAST>(to, full, map, step * (STEP / PER_PACKED), line + share, matrix, plane);
     }
   }
 
@@ -93,6 +93,9 @@ struct Consumer : PipelineState {
   int buffer = 0;        // Which of the warp's two boxes is next.
   bool is_idle = false;  // Its rows lie past the end of their group.
   uint32 acc[ACCUMULATORS];
+
+  INLINE int row_of(int i) const { return 16 * warp + i / 2 % 2 * 8 + lane / 4; }
+  INLINE int col_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
 
   template <class X, class Y>
   INLINE void run(int, int, int first, int last) {
@@ -167,8 +170,9 @@ struct Consumer : PipelineState {
 
   // The warp's 16 rows go through shared memory, 128 bytes of each at a time, which turns the
   // fragments into whole rows. TMA stores them from there if it can address `out`.
-  INLINE void store_tile(const Scheme& scheme, const Output& out, const TensorMap& map, int row,
-                         int col, int matrix) {
+  template <class Scheme>
+  INLINE void store(const Scheme& scheme, const Output& out, int row, int col, const TensorMap& map,
+                    int matrix) {
     using Staged = conditional_t<TMA_STORE, Output::Element, Accumulator>;
     constexpr int PAIR = 2 / PARTS, COLS = STEP_BYTES / sizeof(Staged);
     constexpr int BOX_ACCUMULATORS = COLS * PARTS / 2;
@@ -190,7 +194,7 @@ struct Consumer : PipelineState {
       for (int i = 0; i < BOX_ACCUMULATORS / 2; ++i) {
         const int byte = (i / 2 * 4 + lane % 4) * sizeof(pairs[0]);
         uint8* to = box + swizzled(i % 2 * 8 + lane / 4, byte / 16) + byte % 16;
-        store(reinterpret_cast<Staged*>(to), pairs[i]);
+        ::store(reinterpret_cast<Staged*>(to), pairs[i]);
       }
       if (TMA_STORE) fence_proxy_async();
       __syncwarp();
@@ -206,8 +210,8 @@ struct Consumer : PipelineState {
     constexpr int WIDTH = 16 / sizeof(Output::Element);
     col += lane % 8 * WIDTH;
     for (int i = lane / 8; row + i < out.m && col < out.n; i += 4)
-      store(out.first + (row + i) * out.row_stride + col,
-            load<WIDTH>(reinterpret_cast<const Output::Element*>(box + swizzled(i, lane % 8))));
+      ::store(out.first + (row + i) * out.row_stride + col,
+              load<WIDTH>(reinterpret_cast<const Output::Element*>(box + swizzled(i, lane % 8))));
   }
 
   INLINE void store_rows(const uint8* box, const Output& out, int row, int col) const {
@@ -232,10 +236,15 @@ using Tiles = TileScheduler<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N, STEP, PARTS>
 
 // Calls `each` with every tile that falls to this block.
 template <class Each>
-INLINE void for_my_tiles(Tiles& tiles, Each each) {
+INLINE void for_my_tiles(Tiles& tiles, const Scheme& scheme, Each each) {
   WorkTile work;
   NO_UNROLL
   for (uint32 index = blockIdx.x / CLUSTER; tiles.find(index, work); index += gridDim.x / CLUSTER) {
+    // A cluster's blocks must agree. It may be wider than a cell.
+    const int last_col = work.col + TILE_N * CLUSTER_N - 1;
+    if (scheme.refuses(work.matrix, work.row, work.col) &&
+        scheme.refuses(work.matrix, work.row, last_col))
+      continue;
     work.row += blockIdx.x % CLUSTER_M * TILE_M, work.col += blockIdx.x % CLUSTER_N * TILE_N;
     work.number = work.number * CLUSTER + blockIdx.x % CLUSTER;
     each(work);
@@ -266,7 +275,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) __cluster_d
     if constexpr (REALLOCATES_REGISTERS) setmaxnreg_dec<40>();
     if (threadIdx.x != CONSUMERS) return;
     Producer producer{{}, a_map, b_map, int(tma.stage_bytes)};
-    for_my_tiles(tiles, [&](const WorkTile& work) {
+    for_my_tiles(tiles, scheme, [&](const WorkTile& work) {
       producer.row = work.row, producer.a_matrix = p.offset(packing.a.index, work.matrix);
       producer.col = work.col, producer.b_matrix = p.offset(packing.b.index, work.matrix);
       scheme.multiply(producer, work);
@@ -275,14 +284,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) __cluster_d
   } else {
     if constexpr (REALLOCATES_REGISTERS) setmaxnreg_inc<232>();
     Consumer consumer;
-    for_my_tiles(tiles, [&](const WorkTile& work) {
+    for_my_tiles(tiles, scheme, [&](const WorkTile& work) {
       UNROLL
       for (uint32& sum : consumer.acc) sum = 0;
       consumer.is_idle = SCHEDULE == ROW_GROUPS && work.row + consumer.warp / 4 * 64 >= work.end;
       scheme.multiply(consumer, work);
-      if (!scheme.finishes) return;
-      consumer.store_tile(scheme, tiles.output(work), out_map, work.row, work.col,
-                          p.offset(tma.out_index, work.matrix));
+      store_tile(scheme, consumer, work, tiles.output(work), out_map,
+                 int(p.offset(tma.out_index, work.matrix)));
     });
     if (scheme.finishes) tiles.finish(CONSUMERS);
     if (TMA_STORE && consumer.lane == 0) tma_store_wait_read<0>();

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from matmill.dtypes import accumulator, is_integer
+from matmill.dtypes import accumulator
 from matmill.kernels.costs import TiledCost
-from matmill.kernels.general import block_tiles
 from matmill.kernels.launches import (
     SPLITS,
     SplitK,
@@ -25,7 +24,7 @@ from matmill.kernels.tensor_core.packing import (
     check_sizes,
     planes_in_place,
 )
-from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, scheme_for
+from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import VECTOR_BYTES, Problem
 from matmill.runtime.program import Constant, Kernel, Launch, TensorMap, int64s
@@ -41,12 +40,13 @@ _MOST_STAGES = 8
 
 @dataclass(frozen=True)
 class Wgmma(TunedStrategy):
-    """Integers as 8-bit limbs, halves, and float32 and complex64 in pieces, on Hopper's `wgmma`.
+    """Integers as 8-bit limbs, bool as bits, and floats in pieces or by residues, on `wgmma`.
 
     Args:
         tile: A block's rows and columns: (128, 256), (128, 128), (128, 64), (64, 128) or (64, 64).
         cluster: Blocks down and across that share their loads: (1, 1), (2, 1) or (1, 2).
         splits: How many parts K is summed in, at most.
+        residues: Whether floats are multiplied by residues.
     """
 
     name = "wgmma"
@@ -56,11 +56,13 @@ class Wgmma(TunedStrategy):
     tile: tuple[int, int] | None = None
     cluster: tuple[int, int] | None = None
     splits: int | None = None
+    residues: bool | None = None
 
     def __post_init__(self) -> None:
         check_setting("tile", self.tile, _TILES)
         check_setting("cluster", self.cluster, _CLUSTERS)
         check_setting("splits", self.splits, SPLITS)
+        check_setting("residues", self.residues, (False, True))
 
     def _family(self, spec: Spec) -> Family:
         if spec.gpu.capability != (9, 0):
@@ -71,26 +73,26 @@ class Wgmma(TunedStrategy):
 class _Family(Family):
     def __init__(self, settings: Wgmma, spec: Spec) -> None:
         self.handicap = spec.gpu.rates.shared_kernel_handicap
-        self._settings, self._spec, self._scheme = settings, spec, scheme_for(spec)
+        self._settings, self._spec, gpu = settings, spec, spec.gpu
         self._packer = functools.cache(lambda x: Packer(spec, x, reads_across=x.packed_bytes == 2))
         self._variant = functools.cache(self._make_variant)
-        gpu, scheme = spec.gpu, self._scheme
         peak = gpu.rates.int8_tensor_lanes * gpu.multiprocessors * gpu.clock
-        # Residues can halve the products.
-        self.multiply_seconds = scheme.typical_products / 2 * scheme.packed_bytes / peak
+        self.multiply_seconds = Packer.least_products(spec) / peak
 
     def variants(self, sizes: Sizes) -> list[Variant]:
         check_sizes(sizes)
-        scheme, settings = self._scheme.at(self._spec, sizes), self._settings
-        m, n, count = sizes.m, sizes.n * scheme.parts, sizes.matrices
-        tiles = [settings.tile] if settings.tile else _tiles_for(m, n, count, self._spec)
-        is_ragged = self._spec.schedule == Schedule.ROW_GROUPS
-        clusters_for = _clusters_for_groups if is_ragged else _clusters_for
-        return [
-            self._variant(scheme, tile, cluster)
-            for tile in tiles
-            for cluster in ([settings.cluster] if settings.cluster else clusters_for(tile, m, n))
-        ]
+        spec, settings, variants = self._spec, self._settings, list[Variant]()
+        clusters_for = (
+            _clusters_for_groups if spec.schedule == Schedule.ROW_GROUPS else _clusters_for
+        )
+        for scheme in schemes_for(spec, sizes, settings.residues):
+            m, n = sizes.m, sizes.n * scheme.parts
+            for tile in (
+                [settings.tile] if settings.tile else _tiles_for(m, n, sizes.matrices, spec)
+            ):
+                clusters = [settings.cluster] if settings.cluster else clusters_for(tile, m, n)
+                variants += (self._variant(scheme, tile, cluster) for cluster in clusters)
+        return variants
 
     def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair) -> Variant:
         return _Variant(self._packer(scheme), tile, cluster, self._settings.splits)
@@ -132,7 +134,7 @@ def _clusters_for_groups(tile: Pair, m: int, n: int) -> list[Pair]:
 
 class _Variant(Variant):
     def __init__(self, packer: Packer, tile: Pair, cluster: Pair, splits: int | None) -> None:
-        self.name = "{}x{} by {}x{}".format(*tile, *cluster)
+        self.name = "{}x{} by {}x{}".format(*tile, *cluster) + packer.scheme.name
         self._packer, self._tile, self._cluster = packer, tile, cluster
         spec, (rows, cols) = packer.spec, tile
         # With one consumer warpgroup, a second block multiplies while the first stores.
@@ -145,12 +147,10 @@ class _Variant(Variant):
         out, size = spec.out, spec.out.dtype.itemsize
         is_whole = min(out.alignment, out.length_divisor * size) >= VECTOR_BYTES and out.is_pitched
         is_wide = size <= 8 and cols // packer.scheme.parts * size >= STEP_BYTES
-        self._stores_by_tma = is_whole and is_wide and not spec.has_beta
-        # Split floats need a plain kernel behind them, for the values that cannot be split.
-        self._has_fallback = packer.scheme.surveyed and not is_integer(spec.dtype)
-        self.schedule = spec.schedule
-        is_one_pair = packer.scheme.products[1] * packer.scheme.parts == 1
-        self.is_symmetric = is_integer(spec.dtype) or is_one_pair
+        self._stores_by_tma = (
+            is_whole and is_wide and not (spec.has_beta or packer.scheme.is_guarded)
+        )
+        self.schedule, self.is_symmetric = spec.schedule, packer.is_symmetric
         self.cost: TiledCost = self._cost(splits)
 
     def _cost(self, splits: int | None) -> TiledCost:
@@ -158,13 +158,18 @@ class _Variant(Variant):
         spec, scheme, gpu = packer.spec, packer.scheme, packer.spec.gpu
         rates, products = gpu.rates, scheme.typical_products
         waiting = rates.wgmma_cluster_latency * (down * across - 1)
-        multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / rates.int8_tensor_lanes
+        multiplying = (
+            rates.wgmma_issue
+            * rows
+            * cols
+            * STEP_BYTES
+            / scheme.lanes(rates.int8_tensor_lanes, rates.half_tensor_lanes)
+        )
         stored = (spec.out.dtype if self._stores_by_tma else accumulator(spec.dtype)).itemsize
         storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
-        storing += rates.spill_clocks * (scheme.spills and products > 1)
+        storing += packer.finishing_clocks
         line = products * STEP_BYTES * rates.wgmma_l2_traffic
         pairs = (products - 1) * rates.wgmma_pair_clocks
-        once, *each = packer.seconds
         return TiledCost(
             spec,
             (rows, cols // scheme.parts, scheme.step),
@@ -175,10 +180,11 @@ class _Variant(Variant):
             step_latency=products * (rates.wgmma_step_latency + waiting),
             tile_latency=rates.wgmma_tile_latency + pairs,
             line_bytes=(line / across, line * scheme.parts / down),
-            splits=1 if spec.is_modular else splits,  # combine.cu adds only exact sums.
+            splits=splits if packer.can_split else 1,
             cluster=self._cluster,
-            launches=1 + packer.launches + self._has_fallback,
-            packing=(once + self._has_fallback * rates.launch_seconds, each[0], each[1]),
+            launches=packer.all_launches,
+            packing=packer.seconds,
+            slowdown=packer.caution,
             schedule=spec.schedule,
         )
 
@@ -198,12 +204,9 @@ class _Variant(Variant):
             maps, index = (a_map, b_map, _output_map(p, out)), out.index
         boxes = int64s((a_lines + b_lines) * STEP_BYTES, *index)
 
-        def multiply(structs: tuple[bytes, bytes]) -> list[Launch]:
+        def multiply(structs: tuple[bytes, bytes]) -> Launch:
             kernel, threads = self.kernel(is_split), self._threads
-            launch = Launch(kernel, blocks, threads, (*structs, boxes), self._shared_bytes, maps)
-            return (
-                [launch, _fallback(packer, is_split, structs)] if self._has_fallback else [launch]
-            )
+            return Launch(kernel, blocks, threads, (*structs, boxes), self._shared_bytes, maps)
 
         sums = blocks * rows * cols, tiles * rows * cols
         return packing.program(p, split, sums, multiply, seconds)
@@ -212,7 +215,7 @@ class _Variant(Variant):
         """With the lines that a stage is loaded with."""
         packer, tile, sharers = self._packer, self._tile[side], self._cluster[1 - side]
         size, is_across = packer.scheme.packed_bytes, packer.across[side]
-        depth, step = k * packer.scheme.parts, STEP_BYTES // size
+        depth, step = packer.scheme.line_values(k), STEP_BYTES // size
         # A box stops at a short operand's end. What the stage holds beyond reaches no stored sum.
         loaded = tile if is_across or sharers > 1 else min(tile, lines)
         inner, outer, box = (lines, depth, step) if is_across else (depth, lines, loaded)
@@ -250,28 +253,6 @@ class _Variant(Variant):
             is_split=is_split,
             schedule=self.schedule,
         )
-
-
-def _fallback(packer: Packer, is_split: bool, structs: tuple[bytes, bytes]) -> Launch:
-    kernel, threads = _fallback_kernel(packer, is_split)
-    return Launch(kernel, packer.spec.gpu.multiprocessors, threads, structs)
-
-
-@functools.lru_cache(256)
-def _fallback_kernel(packer: Packer, is_split: bool) -> tuple[Kernel, int]:
-    spec, tile = packer.spec, block_tiles(packer.spec.dtype)[0]
-    constants = {**packer.constants, **tile.constants(spec, is_long=True)}
-    source = Path(__file__).with_name("fallback.cu")
-    kernel = make_kernel(
-        source,
-        spec,
-        tile.threads,
-        constants,
-        out_width=4,
-        is_split=is_split,
-        schedule=spec.schedule,
-    )
-    return kernel, tile.threads
 
 
 def _output_map(p: Problem, out: Planes) -> TensorMap:

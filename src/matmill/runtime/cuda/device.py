@@ -18,7 +18,7 @@ from matmill.runtime.cuda import compiler
 from matmill.runtime.cuda.cublas import CublasHandle
 from matmill.runtime.cuda.launcher import Launcher
 from matmill.runtime.cuda.lifetimes import keep_until_done
-from matmill.runtime.cuda.pool import pool_keeping, spare
+from matmill.runtime.cuda.pool import has_pools, pool_keeping, spare
 from matmill.runtime.cuda.status import check, driver_version
 from matmill.runtime.program import LEGACY_STREAM, Gemm, Gpu, Kernel, Launch, Runner
 
@@ -122,16 +122,20 @@ class CudaDevice:
             functions = [self._functions[x.kernel.key, x.shared_bytes] for x in launches]
         except KeyError:
             functions = self._load_functions(launches, likely)
-        run_kernels = self._launcher.runner(launches, functions)
         if gemm is None:
-            return run_kernels
-        run_gemm = self._cublas.load(gemm)
+            return self._launcher.runner(launches, functions)
+        run_gemm, cut = self._cublas.load(gemm), len(launches) - gemm.launches_after
+        if not launches:
+            return run_gemm
+        before = self._launcher.runner(launches[:cut], functions[:cut])
+        after = self._launcher.runner(launches[cut:], functions[cut:])
 
         def run(call: bytes, stream: int) -> None:
-            run_kernels(call, stream)
+            before(call, stream)
             run_gemm(call, stream)
+            after(call, stream)
 
-        return run if launches else run_gemm
+        return run
 
     def load_foreign(
         self,
@@ -195,11 +199,13 @@ class CudaDevice:
 
     @functools.cached_property
     def _pool(self) -> Any:
-        return pool_keeping(self.kept_bytes, self._index)
+        """None where the driver has no pools, as in Windows' TCC mode."""
+        return pool_keeping(self.kept_bytes, self._index) if has_pools(self._index) else None
 
     def free_bytes(self) -> int:
         with self.current():
-            return int(check(driver.cuMemGetInfo(), "measuring free memory")) + spare(self._pool)
+            free = int(check(driver.cuMemGetInfo(), "measuring free memory"))
+            return free if self._pool is None else free + spare(self._pool)
 
     def pin(self, size: int) -> int:
         """The address of page-locked host memory, which is never freed."""
@@ -214,7 +220,10 @@ class CudaDevice:
 
     def allocate(self, size: int, stream: int) -> Allocation:
         with self.current():
-            made = driver.cuMemAllocFromPoolAsync(max(size, 1), self._pool, explicit(stream))
+            if self._pool is None:
+                made = driver.cuMemAlloc(max(size, 1))
+            else:
+                made = driver.cuMemAllocFromPoolAsync(max(size, 1), self._pool, explicit(stream))
         pointer = check(made, "allocating")
         allocation = Allocation(int(pointer))
         weakref.finalize(allocation, self._free, pointer, stream).atexit = False
@@ -223,7 +232,11 @@ class CudaDevice:
     def _free(self, pointer: Any, stream: int) -> None:
         if os.getpid() == self._process:
             with self.current():
-                check(driver.cuMemFreeAsync(pointer, explicit(stream)), "freeing")
+                if self._pool is None:
+                    self.synchronize(stream)
+                    check(driver.cuMemFree(pointer), "freeing")
+                else:
+                    check(driver.cuMemFreeAsync(pointer, explicit(stream)), "freeing")
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         """Between the host and the GPU, either way."""

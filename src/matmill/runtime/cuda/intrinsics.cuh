@@ -167,32 +167,58 @@ INLINE uint32 dp4a(uint32 x, uint32 y, uint32 sum) {
   return sum;
 }
 
-// A warp's 16×8 accumulators += (16×32 bytes) @ (32×8 bytes), wrapping.
-template <bool A_SIGNED, bool B_SIGNED>
-INLINE void mma_int8(uint32* acc, const uint32 (&a)[4], uint32 b0, uint32 b1) {
-#define MMA(types)                                                           \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." types                         \
-      ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])               \
+#define MMA_16_BY_8(kind, sum, b0, b1)                                   \
+  asm("mma.sync.aligned.m16n8" kind                                      \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(acc[0]), sum(acc[1]), sum(acc[2]), sum(acc[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (A_SIGNED && B_SIGNED) MMA("s8.s8");
-  else if constexpr (A_SIGNED) MMA("s8.u8");
-  else if constexpr (B_SIGNED) MMA("u8.s8");
-  else MMA("u8.u8");
+
+// A warp's 16×8 accumulators += (16×32 bytes) @ (32×8 bytes), wrapping. TURING takes four steps.
+template <bool A_SIGNED, bool B_SIGNED, bool TURING = false>
+INLINE void mma_int8(uint32* acc, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+#define MMA(types)                                                                             \
+  if constexpr (TURING) {                                                                      \
+    UNROLL                                                                                     \
+    for (int i = 0; i < 4; ++i)                                                                \
+      asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+          : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])                                     \
+          : "r"(a[i]), "r"(i < 2 ? b0 : b1));                                                  \
+  } else {                                                                                     \
+    MMA_16_BY_8("k32.row.col.s32." types ".s32", "+r", b0, b1);                                \
+  }
+  if constexpr (A_SIGNED && B_SIGNED) {
+    MMA("s8.s8")
+  } else if constexpr (A_SIGNED) {
+    MMA("s8.u8")
+  } else if constexpr (B_SIGNED) {
+    MMA("u8.s8")
+  } else {
+    MMA("u8.u8")
+  }
 #undef MMA
 }
 
-// A warp's 16×8 accumulators += (16×16 halves) @ (16×8 halves). It truncates as it adds.
-template <bool BFLOAT>
+// The same for 256 bits. Each sum counts the places where both have a 1.
+INLINE void mma_bits(uint32* acc, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+  MMA_16_BY_8("k256.row.col.s32.b1.b1.s32.and.popc", "+r", b0, b1);
+}
+
+// The same for 16 halves. It truncates as it adds.
+template <bool BFLOAT, bool TURING = false>
 INLINE void mma_half(float (&acc)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
-#define MMA(types)                                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (BFLOAT) MMA("bf16.bf16");
-  else MMA("f16.f16");
-#undef MMA
+  if constexpr (TURING) {
+    UNROLL
+    for (int i = 0; i < 2; ++i)
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+          "{%0, %1, %2, %3};"
+          : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+          : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
+  } else if constexpr (BFLOAT) MMA_16_BY_8("k16.row.col.f32.bf16.bf16.f32", "+f", b[0], b[1]);
+  else MMA_16_BY_8("k16.row.col.f32.f16.f16.f32", "+f", b[0], b[1]);
+}
+
+INLINE void mma_tf32(float (&acc)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+  MMA_16_BY_8("k8.row.col.f32.tf32.tf32.f32", "+f", b[0], b[1]);
 }
 
 // A warp's 16×8 accumulators += (16×8 doubles) @ (8×8 doubles).

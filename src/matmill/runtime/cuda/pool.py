@@ -11,6 +11,11 @@ from matmill.runtime.cuda.status import check
 _ATTRIBUTE = driver.CUmemPool_attribute
 
 
+def has_pools(gpu: int) -> bool:
+    key = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+    return bool(check(driver.cuDeviceGetAttribute(key, gpu), "describing the GPU"))
+
+
 def pool_keeping(size: int, gpu: int) -> Any:
     properties = driver.CUmemPoolProps()
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED

@@ -34,6 +34,7 @@ TYPES = {
     "f32": 0x820,
     "f64": 0xB40,
     "tf32": 0x813,
+    "b1": 1,
     **{f"u{bits}": bits for bits in (4, 8)},
     **{f"s{bits}": 1 << 16 | bits for bits in (4, 8, 32)},
 }

@@ -138,7 +138,7 @@ struct Page {
 };
 
 constexpr int PAGE_BYTES = 4096, MOST_PAGES = 1 << 16, MOST_RUNS = 1 << 20;
-constexpr int A_PITCH = 64 + 8, B_PITCH = 256 + 8;  // Padded, so that rows share no cache sets.
+constexpr int A_PITCH = 256 + 8, B_PITCH = 256 + 8;  // Padded, so that rows share no cache sets.
 constexpr uint32 LAST_TIME = (1 << 30) - 1;
 
 // It starts as zeros. Time never goes back, so nothing that is stamped needs clearing.
@@ -149,8 +149,8 @@ struct Machine {
   bool has_fenced, has_acquired;
   uint64 host_stack, paused_stack, scheduler_stack;
   Clock fenced;
-  alignas(16) uint8 nowhere[64];                          // What a faulty access reaches.
-  double a[32][A_PITCH], b[64][B_PITCH], c[32][B_PITCH];  // A tensor core's operands.
+  alignas(16) uint8 nowhere[64];                           // What a faulty access reaches.
+  double a[32][A_PITCH], b[256][B_PITCH], c[32][B_PITCH];  // A tensor core's operands.
   Barrier cluster_barrier;
   Block blocks[MOST_BLOCKS];
   Warp warps[MOST_AGENTS];

@@ -11,7 +11,7 @@ from matmill.runtime.emulator.translator.writer import Writer, rule, space_of
 
 def _shape(x: Instruction) -> list[int]:
     found = re.search(r"\.m(\d+)n(\d+)k(\d+)", x.name)
-    if not found or x.among("sp", "sp::ordered_metadata", "satfinite", "b1", "e4m3", "e5m2"):
+    if not found or x.among("sp", "sp::ordered_metadata", "satfinite", "xor", "e4m3", "e5m2"):
         raise UnsupportedError
     return list(map(int, found.groups()))
 
