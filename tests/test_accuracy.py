@@ -5,7 +5,7 @@ import pytest
 from support import BFLOAT16, CPU, CUDA, EMULATOR, on, random_operands, to_numpy
 
 import matmill
-from matmill.strategies import Fused
+from matmill.strategies import Fused, Wgmma
 
 EPS = 2.0**-23
 KINDS = ["normal", "positive", "cancelling", "wide-exponent"]
@@ -72,6 +72,22 @@ def test_fused_does_not_drift(target, kind, dtype, k):
         dtype = BFLOAT16
     side = 256 if target.device == "cuda" else 8
     assert_as_accurate_as_blas(target, kind, side, k, side, dtype)
+
+
+@on(CUDA.using(Wgmma(residues=True)))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", ["float64", "complex128", "float32", "complex64"])
+def test_residues_are_as_accurate_as_cublas(target, kind, dtype):
+    a, b = hard_operands(kind, 1024, 4096, 1024, dtype)
+    x, y = target.put(a).array, target.put(b).array
+    rows, cols = a[::32].astype(np.clongdouble), b[:, ::32].astype(np.clongdouble)
+    true, scale = rows @ cols, abs(rows) @ abs(cols) * np.finfo(dtype).eps
+    ours, blas = (
+        (abs(to_numpy(z)[::32, ::32] - true) / scale).max()
+        for z in (target.call(matmill.matmul, x, y), x @ y)
+    )
+    print(f"\n{dtype} {kind}: residues {ours:.2f}, BLAS {blas:.2f}")
+    assert ours <= max(4, 1.5 * blas)
 
 
 @on(CUDA.using("fused"))
@@ -145,8 +161,8 @@ def test_everything_works_where_cublas_cannot_be_loaded(target, monkeypatch, fre
     from matmill.runtime.cuda.device import CudaDevice
 
     a, b = random_operands(1024, 1024, 1024, "float64")
-    x = target.put(a).array
-    assert matmill.plan(x, x.T).strategy == "cublas"
+    x, y = target.put(a).array, target.put(b).array
+    assert matmill.plan(x, y.T).strategy == "cublas"
     monkeypatch.setattr(CudaDevice, "start_cublas", lambda self: False)
     assert "not cublas: cuBLAS cannot be loaded" in str(matmill.plan(x, x))
     target.check(a, b)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from matmill import planner
 from matmill.options import DEFAULTS
 from matmill.run.jobs import kernel_device
 from matmill.runtime import cards
+from matmill.runtime.program import Gpu
 from matmill.runtime.rates import rates_of
 from matmill.strategies import Cublas, Mma
 
@@ -92,7 +94,7 @@ def plan_for(monkeypatch, fresh_plans):
         if card.shared_bytes > device.gpu.shared_bytes or card.capability > device.gpu.capability:
             pytest.skip(f"the {name}'s kernels do not run here")
         facts = dataclasses.replace(card, has_cublas=device.gpu.has_cublas)
-        vars(facts)["architecture"] = device.gpu.architecture
+        monkeypatch.setattr(Gpu, "architecture", device.gpu.architecture)
         monkeypatch.setattr(device, "gpu", facts)
 
     return use
@@ -117,7 +119,7 @@ def test_other_cards_plans(target, name, dtype, plan_for):
 
 @on(CUDA.using("cublas"))
 @pytest.mark.parametrize("dtype", ["float16", BFLOAT16])
-@pytest.mark.parametrize("sizes", [(1024, 1023, 1024), (1025, 1027, 1023), (1024, 1024, 1021)])
+@pytest.mark.parametrize("sizes", [(2048, 2047, 2048), (2049, 2051, 2047), (2048, 2048, 2045)])
 def test_odd_halves_are_padded_for_cublas(target, dtype, sizes):
     a, b = random_operands(*sizes, dtype)
     program = (
@@ -128,3 +130,17 @@ def test_odd_halves_are_padded_for_cublas(target, dtype, sizes):
     assert not np.any(np.array(program.gemm.sizes[1:3]) % 8)
     target.check(a, b)
     target.check(a, b, random_values((len(a), b.shape[1]), dtype), alpha=2, beta=-1)
+
+
+@pytest.mark.gpu
+def test_a_user_can_print_a_row_for_their_card(capsys, torch):
+    from matmill.tuning.__main__ import row
+
+    row(cases=2)
+    capability, pattern, rates = eval(
+        capsys.readouterr().out.splitlines()[0],
+        {"replace": dataclasses.replace, "H100": H100.rates},
+    )[0]
+    assert capability == torch.cuda.get_device_capability()
+    assert re.search(pattern, torch.cuda.get_device_name())
+    assert rates.host_call > 0

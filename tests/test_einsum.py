@@ -210,7 +210,7 @@ def test_a_permutation_goes_into_the_packing(target, dtype, outlier, monkeypatch
     monkeypatch.setattr(
         evaluation, "multiply_nested", lambda *x: results.append(nested(*x)) or results[-1]
     )
-    side = 23 if target.device == "emulator" else 41
+    side = 23 if target.device == "emulator" else 111
     a, b = random_values((side, 15, 17, 19), dtype), random_values((19, side, 15, 18), dtype, 1)
     a[0, 0, 0, 0] = outlier
     result = matmill.tensordot(
@@ -279,3 +279,13 @@ def test_multi_dot_takes_batches(text, shapes):
     out = np.zeros_like(result)
     assert matmill.multi_dot(operands, out=out) is out
     np.testing.assert_array_equal(out, result)
+
+
+@on(*(x.using("mma") for x in (EMULATOR, CUDA)))
+def test_a_batch_that_is_innermost_is_packed(target):
+    text, operands = (
+        "aikb,kjb->abij",
+        [random_values(x, "int16") for x in ((2, 20, 70, 19), (70, 9, 19))],
+    )
+    result = matmill.einsum(text, *(target.put(x).array for x in operands), **target.options)
+    assert_like_numpy(result, text, operands)

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from conftest import forget_plans
 from support import (
     CUDA,
     EMULATOR,
@@ -17,6 +18,7 @@ from support import (
 )
 
 import matmill
+from matmill.kernels.tensor_core.packing import PackedVariant
 from matmill.strategies import Mma, Wgmma
 
 BOUND = 8  # In eps of |A| @ |B|.
@@ -94,14 +96,14 @@ KINDS = [
 @pytest.fixture
 def without_fallback(monkeypatch, fresh_plans):
     """Refused cells then stay as they were, which is NaN."""
-    from matmill.kernels.tensor_core.packing import Packing
 
-    def program(self, *arguments, original=Packing.program):
-        made = original(self, *arguments)
-        made.launches = made.launches[:-1]
-        return made
+    def bind(self, *arguments, original=PackedVariant.bind):
+        program = original(self, *arguments)
+        program.launches = program.launches[:-1] if len(arguments) == 3 else program.launches[-1:]
+        return program
 
-    monkeypatch.setattr(Packing, "program", program)
+    monkeypatch.setattr(PackedVariant, "bind", bind)
+    forget_plans()
 
 
 @on(*ONE_EACH)
@@ -132,6 +134,14 @@ def test_one_bad_element_costs_only_its_cells(target, value, without_fallback):
     b[-1, 300], a[:, -1] = value, 0
     refused = np.isnan(target.multiply(a, b)).any(axis=0)
     assert np.flatnonzero(refused).tolist() == list(range(256, 512))
+
+
+@on(*ONE_EACH)
+def test_each_cell_is_stored_by_one_of_three_ways(target):
+    """Residues take the first, pieces the second, and a plain kernel the third."""
+    a, b = random_operands(10, 32, 530, "float32")
+    b[1:, 300], b[0, 520] = 0, 1e30
+    target.check(a, b, random_values((10, 530), "float32"), beta=2)
 
 
 @on(*EVERYWHERE)
@@ -169,11 +179,13 @@ def test_overflow_and_underflow(target, dtype):
 
 @on(*(CUDA.using(x(residues=True)) for x in (Wgmma, Mma)))
 @pytest.mark.parametrize("dtype", TYPES)
-def test_large_ones(target, dtype):
+def test_large_ones(target, dtype, cupy):
     a, b = random_operands(1100, 2100, 900, dtype)
     a[700] *= np.exp(8 * np.random.default_rng(0).standard_normal(2100))
-    result = target.check(a, b)
-    assert worst_error(result[::100, ::60], a[::100], b[:, ::60]) <= 2 * BOUND
+    result, theirs = target.multiply(a, b), (cupy.asarray(a) @ cupy.asarray(b)).get()
+    assert_product(np.delete(result, 700, 0), np.delete(a, 700, 0), b)
+    errors = [worst_error(x[700:701], a[700:701], b) for x in (result, theirs)]
+    assert errors[0] <= max(BOUND, 1.5 * errors[1])
     placed = target.put(b).array
     gram = to_numpy(target.call(matmill.matmul, placed.T, placed))
     assert_product(gram, b.T, b)
@@ -186,7 +198,7 @@ def test_a_graph_is_replayed_on_values_that_the_guard_treats_otherwise(target, t
     target.call(matmill.matmul, x.conj(), y)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = target.call(matmill.matmul, x.conj(), y)
-    for kind in ("exp 8", "normal", "triangular"):
+    for kind in ("graded along k", "normal", "triangular"):
         a, b = hard_operands(kind, 600, 512, 300, "complex128", 1)
         x.copy_(torch.tensor(a)), y.copy_(torch.tensor(b))
         graph.replay()

@@ -63,7 +63,7 @@ def pair(a: Axes, b: Axes, kept: str) -> Pairing:
     larger = a if a.size(a.labels) >= b.size(b.labels) else b
     shared = "".join(x for x in a.labels if x in b.labels)
     k = larger.outermost_first("".join(x for x in shared if x not in kept))
-    (a_outer, m), (b_outer, n) = _own_axes(a, shared, k), _own_axes(b, shared, k)
+    (a_outer, m), (b_outer, n) = _own_axes(a, b, k), _own_axes(b, a, k)
     batch = larger.outermost_first("".join(x for x in shared if x in kept)) + a_outer + b_outer
     sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))
     shape = tuple(sizes[x] for x in batch + m + n)
@@ -73,11 +73,15 @@ def pair(a: Axes, b: Axes, kept: str) -> Pairing:
     )  # fmt: skip
 
 
-def _own_axes(x: Axes, shared: str, k: str) -> tuple[str, str]:
+def _own_axes(x: Axes, other: Axes, k: str) -> tuple[str, str]:
     """Those that join the batch, and those that are a side of its matrices."""
-    own = x.outermost_first("".join(label for label in x.labels if label not in shared))
+    own = x.outermost_first("".join(label for label in x.labels if label not in other.labels))
     cut = next(i for i in range(len(own) + 1) if x.is_one_axis(own[i:]))
-    is_view = x.strides is not None and x.is_one_axis(k) and x.size(own[cut:]) >= _SHORTEST_SIDE
+    # Each part reads the other operand again, which costs less than a copy if that is narrower.
+    shortest = min(
+        _SHORTEST_SIDE, other.size("".join(y for y in other.labels if y not in x.labels))
+    )
+    is_view = x.strides is not None and x.is_one_axis(k) and x.size(own[cut:]) >= shortest
     return (own[:cut], own[cut:]) if is_view else ("", own)
 
 

@@ -194,6 +194,7 @@ struct ListScheduler {
 
 // The cells of the result that a scheme for floats leaves to a plain kernel: a byte for each, in
 // the scratch, after one that says whether there are any. With strides of 0, cells share a byte.
+// With a size of 0 there is no scheme before, and every cell counts as left.
 struct Refusals {
   static constexpr int CELL = 256;
   int64 offset, size, matrix_stride, row_stride, col_stride;
@@ -206,9 +207,16 @@ struct Refusals {
   INLINE void add(const Call& call, int matrix, int row, int col) const {
     call.scratch[offset] = cell(call, matrix, row, col) = 1;
   }
-  INLINE bool has_any(const Call& call) const { return call.scratch[offset]; }
+  INLINE bool has_any(const Call& call) const { return !size || call.scratch[offset]; }
+  // A whole block calls this.
+  INLINE bool has_all(const Call& call) const {
+    bool has_all = has_any(call);
+    for (int64 i = 1 + threadIdx.x; has_all && i < size; i += THREADS)
+      has_all = call.scratch[offset + i];
+    return __syncthreads_and(has_all);
+  }
   INLINE bool has(const Call& call, const Problem& p, int matrix, int row, int col) const {
-    return cell(call, matrix, smaller<int>(row, p.m - 1), smaller<int>(col, p.n - 1));
+    return !size || cell(call, matrix, smaller<int>(row, p.m - 1), smaller<int>(col, p.n - 1));
   }
 
  private:
@@ -218,25 +226,29 @@ struct Refusals {
   }
 };
 
+// Its cells are those that each scheme in turn has refused.
 struct RefusedProblem : Problem {
-  Refusals refusals;
+  Refusals earlier, refusals;
 };
 
 template <int ROWS, int COLS, int STEP>
 struct RefusalScheduler : TileScheduler<ROWS, COLS, STEP> {
-  const Refusals& refusals;
+  const Refusals &earlier, &refusals;
   const bool has_any;
 
   INLINE RefusalScheduler(const Call& call, const RefusedProblem& p)
       : TileScheduler<ROWS, COLS, STEP>{call, p},
+        earlier(p.earlier),
         refusals(p.refusals),
-        has_any(refusals.has_any(call)) {}
+        has_any(earlier.has_any(call) && refusals.has_any(call)) {}
 
   // It may pass on to a later number of this block's.
   INLINE bool find(uint32 number, WorkTile& work) {
     NO_UNROLL
     for (; has_any && TileScheduler<ROWS, COLS, STEP>::find(number, work); number += gridDim.x)
-      if (refusals.has(this->call, this->p, work.matrix, work.row, work.col)) return true;
+      if (earlier.has(this->call, this->p, work.matrix, work.row, work.col) &&
+          refusals.has(this->call, this->p, work.matrix, work.row, work.col))
+        return true;
     return false;
   }
 

@@ -28,8 +28,7 @@ class Rates:
     special_kernel_handicap: float = 2e-6
     cublas_handicap: float = 3e-6  # It searches for a kernel at each new shape.
     second_best_handicap: float = 2e-5  # `mma` on floats, where the card has `wgmma`.
-    double_refusal_risk: float = 1.05  # Floats by residues must win clearly: the guard may refuse.
-    single_refusal_risk: float = 1.4
+    refusal_risk: float = 1.1  # Floats by residues must win clearly, since the guard may refuse.
     residue_clocks: float = 0.15  # Reducing and rebuilding, for each residue of a result.
     fused_caution: float = 1.04  # A near tie goes to cuBLAS.
     cublas_vector_caution: float = 1.07  # On an H200 it is 3 to 11% behind `skinny` on vectors.
@@ -164,8 +163,7 @@ _UNKNOWN = _card(
     2048,
     int8_mma_lanes=512,
     half_mma_lanes=256,
-    double_refusal_risk=3,
-    single_refusal_risk=2,
+    refusal_risk=3,
 )
 
 

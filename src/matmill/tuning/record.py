@@ -20,7 +20,7 @@ from matmill.strategies import Cublas, General
 from matmill.strategy import Program, UnsuitableError
 from matmill.tuning.cases import Case, Timings
 
-_POOL_BYTES = 2 << 30
+_MOST_POOL_BYTES = 2 << 30  # For each operand. The result and the scratch have twice as much.
 _MOST_EACH = 7  # Of one strategy's candidates.
 _CLOSE, _FAR = 2, 6  # Over the best estimate: for any candidate, and for a strategy's best.
 _BURST_SECONDS = 1e-3
@@ -49,20 +49,22 @@ def record(cases: Sequence[Case], earlier: dict[Case, dict[str, float]]) -> Timi
 
     device = open_gpu(current_gpu())
     timings = Timings(device.gpu, _host_timings(), earlier)
+    pool_bytes = min(_MOST_POOL_BYTES, device.free_bytes() >> 24 << 20)
     work = {
         case: [x for x in contenders(case, device.gpu) if x[0] not in timings.device.get(case, ())]
         for case in sorted(cases)
+        if case in earlier or 2 * case.problem().stored_bytes <= pool_bytes
     }
     kernels = {x.kernel for programs in work.values() for _, p in programs for x in p.launches}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         compile_one = functools.partial(compiler.cubin, architecture=device.gpu.architecture)
         for _ in pool.map(compile_one, kernels):  # Into the cache.
             pass
-    out, scratch = (torch.empty(2 * _POOL_BYTES, dtype=torch.uint8, device="cuda") for _ in "ab")
+    out, scratch = (torch.empty(2 * pool_bytes, dtype=torch.uint8, device="cuda") for _ in "ab")
     unscaled = bytes(32)
 
     def seconds(program: Program, values: Any) -> float:
-        addresses = [values.data_ptr(), values.data_ptr() + _POOL_BYTES]
+        addresses = [values.data_ptr(), values.data_ptr() + pool_bytes]
         a, b = addresses[::-1] if program.problem.swapped else addresses
         call = CALL.pack(a, b, out.data_ptr(), scratch.data_ptr(), unscaled)
         run = device.load(program.launches, program.gemm)
@@ -70,14 +72,14 @@ def record(cases: Sequence[Case], earlier: dict[Case, dict[str, float]]) -> Timi
 
         def burst() -> float:
             # The device is kept busy while the host queues, so only the device's time counts.
-            scratch[: _POOL_BYTES // 2].zero_()
+            scratch[: pool_bytes // 2].zero_()
             run(call, 0)
             return time_on(device, 0, lambda: [run(call, 0) for _ in range(calls)]) / calls
 
         return min(burst() for _ in range(3))
 
     for case, programs in work.items():
-        hardest, *easiest = _values(case.dtype)
+        hardest, *easiest = _values(case.dtype, pool_bytes)
         for name, program in programs:
             time = seconds(program, hardest)
             if easiest and program.launches[0].kernel.name in ("pack", "fused"):
@@ -87,12 +89,12 @@ def record(cases: Sequence[Case], earlier: dict[Case, dict[str, float]]) -> Timi
 
 
 @functools.lru_cache(1)
-def _values(name: str) -> list[Any]:
+def _values(name: str, pool_bytes: int) -> list[Any]:
     """For both operands. Integers come over their whole range, and then small."""
     import torch
 
     dtype = getattr(torch, name)
-    count = 2 * _POOL_BYTES // dtype.itemsize
+    count = 2 * pool_bytes // dtype.itemsize
     if dtype.is_floating_point or dtype.is_complex:
         return [torch.randn(count, dtype=dtype, device="cuda")]
     draw = functools.partial(torch.randint, size=(count,), dtype=dtype, device="cuda")

@@ -11,13 +11,13 @@ from matmill.dtypes import FLOAT32, HALVES, DType, is_integer
 from matmill.kernels.costs import Traffic, multiplies_per_clock, overlapped
 from matmill.kernels.launches import make_kernel, problem_struct
 from matmill.kernels.spec import Schedule, Sizes, Spec
-from matmill.kernels.tensor_core.packing import (
+from matmill.kernels.tensor_core.packer import (
     Packer,
-    Packing,
     Planes,
     check_sizes,
     planes_in_place,
 )
+from matmill.kernels.tensor_core.packing import Packing
 from matmill.kernels.tensor_core.schemes import Scheme
 from matmill.kernels.tuned import Family, TunedStrategy, Variant, call_seconds, host_seconds
 from matmill.problem import VECTOR_BYTES, Problem, ceil_div, round_up

@@ -17,9 +17,12 @@ CELL = 256  # `Refusals::CELL` in scheduler.cuh.
 
 
 @functools.lru_cache(256)
-def fallback_launch(spec: Spec, is_guarded: bool, is_split: bool) -> Launch:
-    """Without its parameters. Split floats refuse only what tensor cores cannot take at all."""
-    if is_guarded:
+def fallback_launch(spec: Spec, is_split: bool) -> Launch:
+    """Without its parameters."""
+    if (
+        spec.dtype.char in "dD"
+        and spec.gpu.rates.float64_tensor_lanes > spec.gpu.rates.float64_lanes
+    ):
         with contextlib.suppress(UnsuitableError):
             return for_refused_cells(spec)
     tile = block_tiles(spec.dtype)[0]

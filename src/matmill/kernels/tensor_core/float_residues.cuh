@@ -2,7 +2,7 @@
 //
 // scan.cu gives each line a power of two, which scales it to integers. Those are multiplied exactly
 // (residues.cuh), so the only error is in rounding to them. A first launch, the guard, multiplies
-// one more plane, of magnitudes rounded down, to bound |A| @ |B| from below. It refuses each cell
+// a plane of magnitudes rounded down, to bound |A| @ |B| from below. It refuses each cell
 // in which some element's error might be too large a share of that.
 #include "residues.cuh"
 
@@ -83,7 +83,7 @@ struct FloatResidueScheme : PlainScheme {
   template <class Loop>
   INLINE void multiply(Loop& loop, const WorkTile& work) {
     if (packing.round != GUARD) stash.fill(loop, work);
-    else loop.template run<uint8, uint8>(EACH_ROUND, EACH_ROUND, work.first, work.last);
+    else loop.template run<uint8, uint8>(0, 0, work.first, work.last);
   }
 
   template <class Loop>

@@ -59,12 +59,13 @@ struct FloatScheme : PlainScheme {
 
   const Call& call;
   const Problem& p;
-  const Refusals& refusals;
+  const Refusals &earlier, &refusals;
   bool usable = true, has_refusals = false;
 
   INLINE FloatScheme(const Call& call, const Problem& p, const Packing& packing, int, int)
-      : call(call), p(p), refusals(packing.refusals) {
+      : call(call), p(p), earlier(packing.earlier), refusals(packing.refusals) {
     if constexpr (HAS_OUTLIERS) {
+      if (!(usable = earlier.has_any(call))) return;
       has_refusals = !has_no_outlier(Surveys(call, packing), p);
       // A small product has had no second pass, and is refused whole.
       usable = !has_refusals || refusals.col_stride;
@@ -73,7 +74,8 @@ struct FloatScheme : PlainScheme {
   }
 
   INLINE bool refuses(int matrix, int row, int col) const {
-    return has_refusals && refusals.has(call, p, matrix, row, col / PARTS);
+    return HAS_OUTLIERS && (!earlier.has(call, p, matrix, row, col / PARTS) ||
+                            (has_refusals && refusals.has(call, p, matrix, row, col / PARTS)));
   }
 
   template <class Loop>

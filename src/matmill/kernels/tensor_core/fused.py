@@ -121,15 +121,15 @@ class _Family(Family):
 
 
 def for_refused_cells(spec: Spec) -> Launch:
-    """With the largest tile that fits, and K whole. Raises UnsuitableError."""
+    """For doubles, with the largest tile that fits, and K in one chain. Raises UnsuitableError."""
     if spec.gpu.capability < (8, 0):
         raise UnsuitableError("it needs a card from sm_80")
     words = Words.of(spec)
-    feeds, longest = (Feed.of(spec.a, words), Feed.of(spec.b, words)), (words.word_bytes == 4) << 62
+    feeds = Feed.of(spec.a, words), Feed.of(spec.b, words)
     for tile, depth in itertools.product(
         ((128, 128), (128, 64), (64, 64), (64, 32), (32, 32)), _DEPTHS[1::-1]
     ):
-        variant = FusedVariant(spec, feeds, tile, depth, longest, only_refused=True)
+        variant = FusedVariant(spec, feeds, tile, depth, 0, only_refused=True)
         if variant.per_sm and variant.schedule == spec.schedule:
             return variant.launch((), variant.per_sm * spec.gpu.multiprocessors)
     raise UnsuitableError("its tile would not fit a block")

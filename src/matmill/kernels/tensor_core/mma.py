@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from matmill.dtypes import is_integer
 from matmill.kernels.costs import TiledCost, overlapped
-from matmill.kernels.launches import SPLITS, SplitK, check_setting, make_kernel
+from matmill.kernels.launches import SPLITS, check_setting, make_kernel
 from matmill.kernels.spec import Sizes, Spec
-from matmill.kernels.tensor_core.packing import Packer, Packing, check_sizes
+from matmill.kernels.tensor_core.packer import Packer, check_sizes
+from matmill.kernels.tensor_core.packing import PackedVariant, Packing, Structs
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem
 from matmill.runtime.program import Constant, Kernel, Launch
-from matmill.strategy import Program, UnsuitableError
+from matmill.strategy import UnsuitableError
 
 # A block's rows and columns, and a warp's. Turing stages its loads in registers, so it has fewer.
 _TILES = {256: (128, 256, 64, 64), 128: (128, 128, 64, 64), 64: (64, 64, 32, 32)}
@@ -80,7 +81,7 @@ class _Family(Family):
         ]
 
 
-class _Variant(Variant):
+class _Variant(PackedVariant):
     def __init__(self, packer: Packer, tile: tuple[int, int, int, int], splits: int | None) -> None:
         spec, scheme, gpu, rates = (
             packer.spec,
@@ -89,7 +90,7 @@ class _Variant(Variant):
             packer.spec.gpu.rates,
         )
         rows, cols, warp_rows, warp_cols = self._tile = tile
-        self.name, self._packer, self.schedule = f"{cols}{scheme.name}", packer, spec.schedule
+        self.name, self.packer, self.schedule = f"{cols}{scheme.name}", packer, spec.schedule
         self.is_symmetric = packer.is_symmetric
         self._threads, stage = (
             32 * rows * cols // (warp_rows * warp_cols),
@@ -120,20 +121,17 @@ class _Variant(Variant):
             schedule=spec.schedule,
         )
 
-    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
-        packer, area = self._packer, self._tile[0] * self._tile[1]
-        split = SplitK(p, packer.spec, splits, packer.scheme.step, self.schedule)
-        tiles = self.cost.most_tiles(p, split.count)
-        blocks, kernel = min(tiles, self.cost.resident), self.kernel(split.count > 1)
+    def _with_scheme(self, scheme: Scheme) -> PackedVariant:
+        return _Variant(Packer(self.packer.spec, scheme, reads_across=False), self._tile, 1)
 
-        def multiply(structs: tuple[bytes, bytes]) -> Launch:
-            return Launch(kernel, blocks, self._threads, structs, self._shared_bytes)
-
-        packing = Packing(packer, p, split.scratch_bytes)
-        return packing.program(p, split, (blocks * area, tiles * area), multiply, seconds)
+    def _main_loop(
+        self, p: Problem, packing: Packing, tiles: int, is_split: bool
+    ) -> tuple[int, Callable[[Structs], Launch]]:
+        blocks, kernel = min(tiles, self.cost.resident), self.kernel(is_split)
+        return blocks, lambda x: Launch(kernel, blocks, self._threads, x, self._shared_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
-        source, packer = Path(__file__).with_suffix(".cu"), self._packer
+        source, packer = Path(__file__).with_suffix(".cu"), self.packer
         constants: dict[str, Constant] = {
             **packer.constants,
             **dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N"), self._tile, strict=True)),

@@ -18,6 +18,7 @@ struct Operand {
   using Element = T;
   using Tile = RegisterTile<T, LINES, DEPTH, ALONG_K, WIDTH, UNALIGNED>;
   static constexpr int COPIES = IS_B ? PARTS : 1;  // Lines that are written for each that is read.
+  static constexpr bool SCATTERED = IS_B ? B_SCATTERED : A_SCATTERED;
   // Where complex numbers are taken apart, `part_of_b` sees to this.
   static constexpr bool CONJUGATES = PARTS == 1 && (IS_B ? B_CONJUGATED : A_CONJUGATED);
 
@@ -33,15 +34,19 @@ struct Operand {
   template <class Each>
   INLINE void for_my_tiles(Each each) const {
     // Neighbouring threads follow the source, but write some sectors together.
-    constexpr int NEAR = 4;
     const int64 depths = ceil_div(ceil_div(p.k, K_MULTIPLE) * K_MULTIPLE, DEPTH);
     const int64 near = ALONG_K ? depths : smaller<int64>(NEAR, depths);
     const int64 far = ALONG_K ? 1 : ceil_div(depths, NEAR), groups = ceil_div(lines, LINES);
+    // Where neither lines nor K are contiguous, the batch may be.
+    const int64 step = strides.batch[BATCH_RANK - 1];
+    const int64 abreast = step && step * sizeof(T) < 32 ? p.batch[BATCH_RANK - 1] : 1;
     for (int64 index = rank; index < near * groups * far * planes.matrices;
          index += gridDim.x * THREADS) {
       int64 matrix = index, depth = take(matrix, near);
+      const int64 innermost = SCATTERED ? take(matrix, abreast) : 0;
       const int64 line = take(matrix, groups) * LINES;
       if (!ALONG_K) depth += take(matrix, far) * near;
+      if (SCATTERED) matrix = matrix * abreast + innermost;
       if (depth >= depths) continue;
       auto from = source.from(line, depth * DEPTH);
       from.first += planes.offset_of(matrix, p, strides);
@@ -129,14 +134,19 @@ struct Operand {
     for_my_tiles([&](const Tile& tile, int64 matrix, int64 line, int64 k) {
       const auto prepared = prepare(cutter, tile, matrix, line);
       uint8* to = place(matrix, line, k);
-      if constexpr (GUARDED)
-        if (round == 0)
-          write(prepared.values, to + EACH_ROUND * planes.plane_stride, line,
-                [&](const auto& value, SignedPart) { return cutter.magnitude(value); });
       NO_UNROLL  // The constants of every modulus would not fit the registers.
       for (int plane = 0; plane < Stash::planes_in(round); ++plane, to += planes.plane_stride)
         write(prepared.values, to, line,
               [&](const auto& value, SignedPart part) { return cutter.cut(value, plane, part); });
+      return true;
+    });
+  }
+
+  template <class Cutter>
+  INLINE void pack_magnitudes(const Cutter& cutter) const {
+    for_my_tiles([&](const Tile& tile, int64 matrix, int64 line, int64 k) {
+      write(prepare(cutter, tile, matrix, line).values, place(matrix, line, k), line,
+            [&](const auto& value, SignedPart) { return cutter.magnitude(value); });
       return true;
     });
   }
@@ -197,8 +207,12 @@ INLINE void pack_both(const X& a, const Y& b, const Packing& packing, int pass) 
     both([&](const auto& x, int) { x.template pack_bits<Scheme>(); });
   } else if constexpr (GUARDED) {
     const typename Scheme::Cutter cutter{a.call, packing};
-    both([&](const auto& x, int) { x.pack_residues(cutter, packing.round); });
+    if (packing.round == Scheme::GUARD)
+      both([&](const auto& x, int) { x.pack_magnitudes(cutter); });
+    else if (!packing.refusals.has_all(a.call))
+      both([&](const auto& x, int) { x.pack_residues(cutter, packing.round); });
   } else {
+    if (Scheme::HAS_OUTLIERS && !packing.earlier.has_any(a.call)) return;
     int planes[2] = {pass == FIRST_PLANE ? 1 : 8, pass == FIRST_PLANE ? 1 : 8};
     if (pass == REST) {
       const Surveys seen(a.call, packing);

@@ -48,10 +48,10 @@ struct SmallModulus {
 
 struct Packing {
   Planes a, b;
-  int64 blocks;   // Of pack.cu.
-  int64 surveys;  // A word for A and one for B from each of them: what values it saw.
-  int64 totals;   // Room for each consumer thread's 64-bit totals.
-  Refusals refusals;
+  int64 blocks;                // Of pack.cu.
+  int64 surveys;               // A word for A and one for B from each of them: what values it saw.
+  int64 totals;                // Room for each consumer thread's 64-bit totals.
+  Refusals earlier, refusals;  // The only cells to multiply, and those that are left.
   int64 scales[2], stashes, round;  // The rest is for residues.
   uint32 minus_product[3];
   int dropped_bits;  // From P and from each W.

@@ -113,6 +113,17 @@ def _in_pieces(spec: Spec) -> Scheme:
     )
 
 
+def scheme_after(spec: Spec, scheme: Scheme) -> Scheme | None:
+    """For the cells that a guard refuses, where one is quicker than a plain kernel."""
+    rates = spec.gpu.rates
+    has_pieces = scheme.is_guarded and spec.dtype.char in "fF" and spec.gpu.capability >= (8, 0)
+    return (
+        _in_pieces(spec)
+        if has_pieces and rates.half_tensor_lanes > 6 * rates.float32_lanes
+        else None
+    )
+
+
 def _by_residues(spec: Spec, sizes: Sizes) -> Scheme:
     # Where a refusal costs many times the product, more values should pass.
     is_costly = (
@@ -124,8 +135,8 @@ def _by_residues(spec: Spec, sizes: Sizes) -> Scheme:
     limit = min(1.5 * spec.dtype.itemsize * (elements + count * m * n), MOST_SCRATCH)
     stashed = min(count * m * n, spec.gpu.multiprocessors * 128 * 256)
     packed = elements / (1 + (spec.schedule == Schedule.TRIANGLE and spec.dtype.kind == "f"))
-    rounds = 1 if (moduli.planes + 1) * (packed + stashed) <= limit else 2
-    planes, products = ceil_div(moduli.planes, rounds) + 1, moduli.planes + 1  # With the guard's.
+    rounds = 1 if moduli.planes * (packed + stashed) <= limit else 2
+    planes, products = ceil_div(moduli.planes, rounds), moduli.planes + 1  # With the guard's.
     return Scheme(
         "uint8", 1, (planes,) * 2, (False,) * 2, (products,) * 2, moduli=moduli, rounds=rounds
     )

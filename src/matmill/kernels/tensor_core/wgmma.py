@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,24 +12,23 @@ from matmill.dtypes import accumulator
 from matmill.kernels.costs import TiledCost
 from matmill.kernels.launches import (
     SPLITS,
-    SplitK,
     check_setting,
     make_kernel,
     persistent_blocks,
 )
 from matmill.kernels.spec import Schedule, Sizes, Spec
-from matmill.kernels.tensor_core.packing import (
+from matmill.kernels.tensor_core.packer import (
     Packer,
-    Packing,
     Planes,
     check_sizes,
     planes_in_place,
 )
+from matmill.kernels.tensor_core.packing import PackedVariant, Packing, Structs
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import VECTOR_BYTES, Problem
 from matmill.runtime.program import Constant, Kernel, Launch, TensorMap, int64s
-from matmill.strategy import Program, UnsuitableError
+from matmill.strategy import UnsuitableError
 
 Pair = tuple[int, int]
 
@@ -132,10 +132,10 @@ def _clusters_for_groups(tile: Pair, m: int, n: int) -> list[Pair]:
     return [(1, 1), (1, 2)] if tile[0] == 128 and -(-n // tile[1]) % 2 == 0 else [(1, 1)]
 
 
-class _Variant(Variant):
+class _Variant(PackedVariant):
     def __init__(self, packer: Packer, tile: Pair, cluster: Pair, splits: int | None) -> None:
         self.name = "{}x{} by {}x{}".format(*tile, *cluster) + packer.scheme.name
-        self._packer, self._tile, self._cluster = packer, tile, cluster
+        self.packer, self._tile, self._cluster = packer, tile, cluster
         spec, (rows, cols) = packer.spec, tile
         # With one consumer warpgroup, a second block multiplies while the first stores.
         self._blocks_per_sm, self._threads = (2, 160) if rows == 64 else (1, 384)
@@ -154,17 +154,12 @@ class _Variant(Variant):
         self.cost: TiledCost = self._cost(splits)
 
     def _cost(self, splits: int | None) -> TiledCost:
-        packer, (rows, cols), (down, across) = self._packer, self._tile, self._cluster
+        packer, (rows, cols), (down, across) = self.packer, self._tile, self._cluster
         spec, scheme, gpu = packer.spec, packer.scheme, packer.spec.gpu
         rates, products = gpu.rates, scheme.typical_products
         waiting = rates.wgmma_cluster_latency * (down * across - 1)
-        multiplying = (
-            rates.wgmma_issue
-            * rows
-            * cols
-            * STEP_BYTES
-            / scheme.lanes(rates.int8_tensor_lanes, rates.half_tensor_lanes)
-        )
+        lanes = scheme.lanes(rates.int8_tensor_lanes, rates.half_tensor_lanes)
+        multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / lanes
         stored = (spec.out.dtype if self._stores_by_tma else accumulator(spec.dtype)).itemsize
         storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
         storing += packer.finishing_clocks
@@ -188,14 +183,15 @@ class _Variant(Variant):
             schedule=spec.schedule,
         )
 
-    def bind(self, p: Problem, splits: int, seconds: float) -> Program:
-        packer, cost, (rows, cols) = self._packer, self.cost, self._tile
-        split = SplitK(p, packer.spec, splits, cost.tile[2], self.schedule)
-        tiles, is_split = cost.most_tiles(p, split.count), split.count > 1
-        blocks = min(tiles, cost.resident)
+    def _with_scheme(self, scheme: Scheme) -> PackedVariant:
+        return _Variant(Packer(self.packer.spec, scheme, False), self._tile, self._cluster, 1)
+
+    def _main_loop(
+        self, p: Problem, packing: Packing, tiles: int, is_split: bool
+    ) -> tuple[int, Callable[[Structs], Launch]]:
+        packer, blocks = self.packer, min(tiles, self.cost.resident)
         if self._cluster == (1, 1):
-            blocks = persistent_blocks(p, rows, cost.tile[1], tiles, blocks)
-        packing = Packing(packer, p, split.scratch_bytes)
+            blocks = persistent_blocks(p, *self.cost.tile[:2], tiles, blocks)
         a_map, a_lines = self._operand_map(0, packing.a, p.m, p.k)
         b_map, b_lines = self._operand_map(1, packing.b, p.n * packer.scheme.parts, p.k)
         maps, index = (a_map, b_map, a_map), (0,) * len(p.batch)
@@ -204,16 +200,12 @@ class _Variant(Variant):
             maps, index = (a_map, b_map, _output_map(p, out)), out.index
         boxes = int64s((a_lines + b_lines) * STEP_BYTES, *index)
 
-        def multiply(structs: tuple[bytes, bytes]) -> Launch:
-            kernel, threads = self.kernel(is_split), self._threads
-            return Launch(kernel, blocks, threads, (*structs, boxes), self._shared_bytes, maps)
-
-        sums = blocks * rows * cols, tiles * rows * cols
-        return packing.program(p, split, sums, multiply, seconds)
+        kernel, threads, shared = self.kernel(is_split), self._threads, self._shared_bytes
+        return blocks, lambda x: Launch(kernel, blocks, threads, (*x, boxes), shared, maps)
 
     def _operand_map(self, side: int, planes: Planes, lines: int, k: int) -> tuple[TensorMap, int]:
         """With the lines that a stage is loaded with."""
-        packer, tile, sharers = self._packer, self._tile[side], self._cluster[1 - side]
+        packer, tile, sharers = self.packer, self._tile[side], self._cluster[1 - side]
         size, is_across = packer.scheme.packed_bytes, packer.across[side]
         depth, step = packer.scheme.line_values(k), STEP_BYTES // size
         # A box stops at a short operand's end. What the stage holds beyond reaches no stored sum.
@@ -230,7 +222,7 @@ class _Variant(Variant):
         ), loaded
 
     def _make_kernel(self, is_split: bool) -> Kernel:
-        packer = self._packer
+        packer = self.packer
         constants: dict[str, Constant] = {
             **packer.constants,
             "TILE_M": self._tile[0],
