@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import itertools
+
 import numpy as np
 import pytest
 from support import BFLOAT16, CUDA, EMULATOR, H100, laid_out, on, random_operands, random_values
@@ -42,6 +44,13 @@ HOPPER_SHAPES = [
 def test_every_general_tile(target, dtype, side):
     a, b = random_operands(side + 4, 44, side + 4, dtype)
     target.using(General(side, 1)).check(a, laid_out(b, "odd") if side % 16 else b)
+
+
+@kernels
+@pytest.mark.parametrize("strategy", [Wgmma((64, 64), splits=2), Mma(64, splits=2)], ids=str)
+@pytest.mark.parametrize("layouts", itertools.product(("rows", "odd"), repeat=2), ids=str)
+def test_partial_sums_have_room_whichever_operands_are_packed(target, strategy, layouts):
+    target.using(strategy).check(*map(laid_out, random_operands(24, 256, 16, "float16"), layouts))
 
 
 @on(CUDA)

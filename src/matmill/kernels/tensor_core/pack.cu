@@ -34,6 +34,7 @@ struct Operand {
   template <class Each>
   INLINE void for_my_tiles(Each each) const {
     // Neighbouring threads follow the source, but write some sectors together.
+    constexpr int NEAR = PER_PACKED > 1 || GUARDED ? 8 : 4;  // These write less of each element.
     const int64 depths = ceil_div(ceil_div(p.k, K_MULTIPLE) * K_MULTIPLE, DEPTH);
     const int64 near = ALONG_K ? depths : smaller<int64>(NEAR, depths);
     const int64 far = ALONG_K ? 1 : ceil_div(depths, NEAR), groups = ceil_div(lines, LINES);

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -190,11 +189,7 @@ class Packer:
 
     def _reader(self, source: str) -> Kernel:
         spec = self.spec
-        constants = {
-            **self.constants,
-            "BLOCKS_PER_SM": self.blocks_per_sm,
-            "NEAR": int(os.environ.get("NEAR", 4)),
-        }
+        constants = {**self.constants, "BLOCKS_PER_SM": self.blocks_per_sm}
         for name, x in (("A", spec.a), ("B", spec.b)):
             constants |= {f"{name}_{key}": value for key, value in self._register_tile(x).items()}
         # It stores no result, so one serves every kind of those.
@@ -205,10 +200,8 @@ class Packer:
     def _register_tile(self, x: Layout) -> dict[str, int]:
         """A thread's share of an operand: at most 32 registers, in loads that are coalesced."""
         size, packed_size = x.dtype.itemsize, self.scheme.packed_bytes * self.scheme.parts
-        is_unaligned, x = (
-            False,
-            x._replace(by_rows=x.by_rows and (x.nest_rank > 0 or not x.is_scattered)),
-        )
+        x = x._replace(by_rows=x.by_rows and (x.nest_rank > 0 or not x.is_scattered))
+        is_unaligned = False
         if self.scheme.per_packed > 1:  # A word of bits for each line.
             wanted, depth = (VECTOR_BYTES if x.by_rows else 8) // size, 32
             width = x.vector_width(wanted)

@@ -48,16 +48,13 @@ class Packing:
         self, packer: Packer, p: Problem, start: int, earlier: Refusals = _NO_REFUSALS
     ) -> None:
         scheme, gpu = packer.scheme, packer.spec.gpu
-        self._packer, self.earlier, self.refusals, self._scales = (
-            packer,
-            earlier,
-            _NO_REFUSALS,
-            (0, 0),
-        )
+        self._packer, self.earlier = packer, earlier
+        self.refusals, self._scales = _NO_REFUSALS, (0, 0)
         down, across = -(-p.m // CELL), -(-p.n // CELL)
         cells = scheme.may_refuse * (1 + down * across * (p.count if scheme.is_guarded else 1))
-        self.a = a = packer.planes(p, 0, start + round_up(cells, 256))
-        end = a.offset + a.scratch_bytes
+        first = start + round_up(cells, 256)
+        self.a = a = packer.planes(p, 0, first)
+        end = first + a.scratch_bytes
         self.b = b = (
             replace(a, scratch_bytes=0) if packer.shares_planes else packer.planes(p, 1, end)
         )
