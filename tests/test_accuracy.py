@@ -78,12 +78,12 @@ def test_fused_does_not_drift(target, kind, dtype, k):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", ["float64", "complex128", "float32", "complex64"])
 def test_residues_are_as_accurate_as_cublas(target, kind, dtype):
-    a, b = hard_operands(kind, 1024, 4096, 1024, dtype)
+    a, b = hard_operands(kind, 4096, 4096, 4096, dtype)  # From here the planner picks them.
     x, y = target.put(a).array, target.put(b).array
-    rows, cols = a[::32].astype(np.clongdouble), b[:, ::32].astype(np.clongdouble)
+    rows, cols = a[::128].astype(np.clongdouble), b[:, ::128].astype(np.clongdouble)
     true, scale = rows @ cols, abs(rows) @ abs(cols) * np.finfo(dtype).eps
     ours, blas = (
-        (abs(to_numpy(z)[::32, ::32] - true) / scale).max()
+        (abs(to_numpy(z)[::128, ::128] - true) / scale).max()
         for z in (target.call(matmill.matmul, x, y), x @ y)
     )
     print(f"\n{dtype} {kind}: residues {ours:.2f}, BLAS {blas:.2f}")
