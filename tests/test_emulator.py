@@ -31,9 +31,10 @@ def compiled(architecture):
     from matmill.checker.building import compilers, source
     from matmill.checker.settings import Settings
 
-    return compilers.with_nvrtc(
-        source.Source(str(KERNELS / "instructions.cu")), Settings(), architecture
-    )
+    arguments = source.Source(str(KERNELS / "instructions.cu")), Settings()
+    if architecture:
+        return compilers.with_nvrtc(*arguments, architecture)
+    return compilers.with_nvrtc_apart(*arguments)
 
 
 def emulated(name, architecture):

@@ -93,7 +93,7 @@ def test_a_narrow_result_does_not_narrow_the_operands(target):
         ("float32", {"modulus": 7}, TypeError, "is for integers, and not float32"),
         ("int32", {"modulus": 7, "dtype": "float64"}, TypeError, "not float64"),
         ("int32", {"modulus": 1}, ValueError, "from 2 to"),
-        ("int64", {"modulus": 2**63}, ValueError, "from 2 to"),
+        ("int64", {"modulus": 2**64}, ValueError, "from 2 to"),
         ("int32", {"modulus": 7.5}, TypeError, "must be an integer"),
         ("int32", {"overflow": "saturate"}, ValueError, "unknown overflow"),
     ],

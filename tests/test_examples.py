@@ -1,5 +1,6 @@
 """The files in examples/, and the examples that are too large to ship."""
 
+import math
 import runpy
 from pathlib import Path
 
@@ -78,3 +79,15 @@ def test_rigid_transforms(printed_by, place):
     if place:
         pytest.importorskip("cupy")
     assert printed_by("rigid_transforms.py").startswith(f"1,000,000 points moved on {place}")
+
+
+def test_finite_elements(printed_by):
+    assert printed_by("finite_elements.py").startswith("200,000 of 200,000 elements")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_unchanged_pytorch_program(printed_by, torch, device, monkeypatch, request):
+    request.addfinalizer(matmill.disable)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    expected = f"{math.comb(60, 30):,} closed walks of 60 steps; two steps reach 3 vertices"
+    assert printed_by("torch_walks.py") == expected

@@ -42,8 +42,8 @@ def test_only_hopper_cards_get_wgmma(explain, card):
 
 @pytest.mark.parametrize(
     ("card", "dtype", "published"),
-    [("a100", "float16", 312), ("a100", "float64", 19.5), ("t4", "float32", 8.1),
-     ("t4", "int8", 130), ("rtx4090", "int8", 660)],
+    [("a100", "float16", 312), ("t4", "int8", 130), ("rtx4090", "int8", 660),
+     ("a100", "float64", 624 / 16), ("t4", "float32", 130 / 8)],  # By residues, in int8.
 )  # fmt: skip
 def test_floors_agree_with_published_peak_rates(card, dtype, published):
     problem = dense_problem((1000, 1000), (1000, 1000), dtype)

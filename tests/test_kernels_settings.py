@@ -1,7 +1,6 @@
 """Each kernel in the configurations that only large or unusual products reach by themselves."""
 
 import dataclasses
-
 import itertools
 
 import numpy as np

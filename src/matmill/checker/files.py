@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from matmill.checker import on_gpu
-from matmill.checker.building.compilers import can_build_host_code, with_nvrtc
+from matmill.checker.building.compilers import can_build_host_code, with_nvrtc, with_nvrtc_apart
 from matmill.checker.building.kernels import Build, UserKernel
 from matmill.checker.building.source import Source, source_of
 from matmill.checker.claims.attempts import Callee, make_operands
@@ -80,8 +80,11 @@ def _base_name(name: str) -> str:
 
 
 def _build(source: Source, settings: Settings, folder: Path) -> Build:
+    for_debugging = with_nvrtc_apart if settings.uses_gpu and on_gpu.usable_gpu() else with_nvrtc
     try:
-        return Build(with_nvrtc(source, settings), functools.partial(with_nvrtc, source, settings))
+        return Build(
+            for_debugging(source, settings), functools.partial(with_nvrtc, source, settings)
+        )
     except CompileError:
         if not can_build_host_code():
             raise

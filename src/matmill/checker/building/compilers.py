@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import multiprocessing
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,6 +93,12 @@ def with_nvrtc(source: Source, settings: Settings, architecture: str | None = No
     if not built.ptx:
         raise CompileError(built.log.strip()[:_LONGEST_MESSAGE])
     return DeviceCode(built.ptx, built.cubin)
+
+
+def with_nvrtc_apart(source: Source, settings: Settings) -> DeviceCode:
+    """In another process. Once NVRTC has compiled for debugging, all that it makes is slower."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(with_nvrtc, source, settings).result()
 
 
 def with_nvcc(

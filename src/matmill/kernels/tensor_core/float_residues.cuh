@@ -11,7 +11,7 @@ struct alignas(16) LineScale {
   int exponent;  // The line times 2^exponent is rounded to integers.
   int shift;     // Those, shifted right, are the plane of magnitudes.
   float error;   // The line's share of the bound on a result's error. Infinite if it is refused.
-  float unit;    // Its factor in the error allowed for a product of magnitudes. 0 if it is zeros.
+  float weight;  // Its factor in the product of magnitudes that an error needs. 0 if it is zeros.
 
   static INLINE LineScale* all(const Call& call, const Packing& packing, bool of_b) {
     return reinterpret_cast<LineScale*>(call.scratch + packing.scales[of_b]);
@@ -82,22 +82,16 @@ struct FloatResidueScheme : PlainScheme {
 
   template <class Loop>
   INLINE void multiply(Loop& loop, const WorkTile& work) {
-    if (packing.round != GUARD) stash.fill(loop, work);
-    else loop.template run<uint8, uint8>(0, 0, work.first, work.last);
+    if (packing.round != GUARD) return stash.fill(loop, work);
+    loop.template run<uint8, uint8>(0, 0, work.first, work.last);
+    if constexpr (Loop::ACCUMULATORS > 0)
+      if (!is_accurate(loop, rows_of(work), cols_of(work)))
+        packing.refusals.add(call, work.matrix, work.row, work.col);
   }
 
   template <class Loop>
   INLINE void store(const Loop& loop, const WorkTile& work, const Output& out) const {
-    const Scales a = {
-        LineScale::all(call, packing, false) + p.offset(packing.a.index, work.matrix) * p.m,
-        work.row, int(p.m)};
-    const Scales b = {
-        LineScale::all(call, packing, true) + p.offset(packing.b.index, work.matrix) * p.n,
-        work.col, int(p.n)};
-    if (packing.round == GUARD) {
-      if (!is_accurate(loop, a, b)) packing.refusals.add(call, work.matrix, work.row, work.col);
-      return;
-    }
+    const Scales a = rows_of(work), b = cols_of(work);
     constexpr int WORDS = Loop::ACCUMULATORS / 4, AT_ONCE = 8 / COMPONENTS;
     NO_UNROLL
     for (int first = 0; stash.is_last_round() && first < Loop::ACCUMULATORS; first += AT_ONCE) {
@@ -133,14 +127,24 @@ struct FloatResidueScheme : PlainScheme {
     }
   };
 
+  INLINE Scales rows_of(const WorkTile& work) const {
+    return {LineScale::all(call, packing, false) + p.offset(packing.a.index, work.matrix) * p.m,
+            work.row, int(p.m)};
+  }
+  INLINE Scales cols_of(const WorkTile& work) const {
+    return {LineScale::all(call, packing, true) + p.offset(packing.b.index, work.matrix) * p.n,
+            work.col, int(p.n)};
+  }
+
   template <class Loop>
   INLINE bool is_accurate(const Loop& loop, const Scales& a, const Scales& b) const {
     bool is_accurate = true;
     UNROLL
     for (int i = 0; i < Loop::ACCUMULATORS; ++i) {
       const LineScale x = a[loop.row_of(i)], y = b[loop.col_of(i)];
-      const float error = x.error + y.error, unit = x.unit * y.unit;
-      is_accurate &= error <= (unit == 0 ? 0x1p127f : float(loop.acc[i]) * unit);
+      const float error = x.error + y.error;
+      is_accurate &= error < 0x1p127f;
+      is_accurate &= __float2uint_ru(error * (x.weight * y.weight)) <= loop.acc[i];
     }
     return is_accurate;
   }

@@ -69,7 +69,7 @@ struct Norms {
     constexpr float ROOT_OF_EPS = BITS == 64 ? 0x1p-26f : 0.00034526f;
     const float noise = packing.dropped_bits ? power(packing.dropped_bits + NOISE_BITS) : 0;
     return {scaling, shift, SLACK * (ROUNDING * sum * power(up) + k + noise),
-            power(shift) * ROOT_OF_EPS * sqrtf(ALLOWED_EPS)};
+            power(-shift) / (ROOT_OF_EPS * sqrtf(ALLOWED_EPS))};
   }
 };
 
