@@ -211,7 +211,8 @@ class _Product:
         y, flip = x[a_bytes:], _SIGN_BITS * self.flips
         seconds = rates.micro_kernel_seconds(math.prod(batch), m, n, words, chosen, self.isa)
         threads = threads_for(seconds, this_cpu())
-        _in_parts([self._packing(a, x, rows, flip), self._packing(b.mT, y, cols, 0)], threads)
+        packers = threads_for(rates.memory_seconds(a_bytes + b_bytes, 1), this_cpu())
+        _in_parts([self._packing(a, x, rows, flip), self._packing(b.mT, y, cols, 0)], packers)
 
         is_long = out.itemsize == 8 and chosen.per_word < 32 and chosen.word.kind == "i"
         total = np.dtype(np.int64) if is_long else chosen.word
