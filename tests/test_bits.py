@@ -1,6 +1,7 @@
 """Bool and small moduli, whose work follows their bits and not their type; and wide moduli."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -91,7 +92,9 @@ def test_the_work_follows_the_modulus():
         problem = dense_problem((4096, 4096), (4096, 4096), "int32")
         return choose_for_gpu(dataclasses.replace(problem, modulus=modulus), H100, None).seconds
 
-    assert seconds(2) < seconds(251) < seconds(65521) < seconds(998244353) / 2
+    # They take 1/8, 1, 4 and 16 products of bytes, beside the same packing.
+    times = [seconds(modulus) for modulus in (2, 251, 65521, 998244353)]
+    assert all(1.25 * quicker < slower for quicker, slower in itertools.pairwise(times))
 
 
 @on(

@@ -50,11 +50,14 @@ def _job_for(x: Signature, y: Signature, ranks: Ranks, options: Options) -> Kern
     copied = make(make_request(next(copies), next(copies), None, options))
     request = make_request(a, b, None, options)
     job = make(replace(request, structure=request.structure._replace(nests=nests)))
-    moved = 2 * sum(z.nbytes for z, nest in zip((a, b), nests, strict=True) if nest)
-    is_packed = job.choice.strategy.name != "general"
-    return (
-        job if is_packed and job.seconds < copied.seconds + moved / device.gpu.bandwidth else None
+    rates, bandwidth = device.gpu.rates, device.gpu.bandwidth
+    copying = sum(
+        rates.host_launch + 2 * rates.pack_traffic * z.nbytes / bandwidth
+        for z, nest in zip((a, b), nests, strict=True)
+        if nest
     )
+    is_packed = job.choice.strategy.name != "general"
+    return job if is_packed and job.seconds < copied.seconds + copying else None
 
 
 def _flat(x: ArraySpec, first: int, second: int) -> tuple[ArraySpec, tuple[Nest, Nest] | None]:
