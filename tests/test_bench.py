@@ -298,8 +298,10 @@ def test_the_chart_can_be_drawn_again_from_the_csv(bench, tmp_path):
     assert bench("--from-csv", saved, "--plot", again)[0] == 2
 
 
-@pytest.mark.parametrize("name", ["2048-shapes", "attention", "parameter", "backward"])
-def test_the_programs_whose_shapes_change_run(name):
+@pytest.mark.parametrize(
+    "name", ["2048-shapes", "attention", "parameter", "backward", "f64-long-tails", "f32-subnormal"]
+)
+def test_the_programs_beside_pytorch_run(name):
     pytest.importorskip("torch")
     torch = libraries.Torch(None)
     (row,) = map(shrunk, workloads.select(scenarios.scenarios(True), [name]))
@@ -308,7 +310,7 @@ def test_the_programs_whose_shapes_change_run(name):
     assert measure(row, cpu(), BRIEF, None).check == "refuses"
 
 
-@pytest.mark.parametrize("name", ["2048-shapes", "parameter"])
+@pytest.mark.parametrize("name", ["2048-shapes", "parameter", "f64-long-tails"])
 def test_a_program_with_a_wrong_product_is_caught(name, monkeypatch):
     pytest.importorskip("torch")
     torch = libraries.Torch(None)

@@ -121,3 +121,11 @@ def test_the_other_commands_take_settings(explain, capsys, command):
     Path("a.csv").write_text("1,2\n3,4\n")
     assert cli.run([*command, "--strategy", "general:tw=2"]) == 2
     assert "has no setting 'tw'" in capsys.readouterr().err
+
+
+def test_short_times_have_units_to_match(explain):
+    _, out, _ = explain("64x64 64x64 --card h100")
+    assert "memory floor: 16.3 ns, to move 48 KiB" in out
+    _, out, _ = explain("2x2 2x2 --card h100")
+    assert "memory floor: under 1 ns" in out
+    assert "1 block of" in out

@@ -16,6 +16,10 @@ def format_bytes(count: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     """A time as people read it, for messages."""
-    if seconds >= 0.9995:
-        return f"{seconds:.3g} s" if seconds < 999 else f"{seconds:,.0f} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+    if seconds >= 999:
+        return f"{seconds:,.0f} s"
+    for unit in ("s", "ms", "µs", "ns"):
+        if seconds >= 0.9995:
+            return f"{seconds:.3g} {unit}"
+        seconds *= 1000
+    return "under 1 ns"

@@ -29,13 +29,13 @@ class Reference:
         dtype, modulus = self._workload.out_dtype, self._workload.modulus
         self._reference = reference.Reference(rows, columns, dtype, modulus)
 
-    def fault(self, result: Any) -> str | None:
+    def fault(self, result: Any, allowed_eps: float = PROMISED_EPS) -> str | None:
         """What is wrong with a result, if anything is."""
         shape, dtype = tuple(result.shape), self._holder.dtype_of(result)
         if (shape, dtype) != (self._workload.out_shape, self._workload.out_dtype):
             return f"the result is {dtype} {shape}"
         found = self._sample(result)
-        right = self._reference.accepts(found, PROMISED_EPS)
+        right = self._reference.accepts(found, allowed_eps)
         return self._reference.fault(found, self._part, right)
 
     def error(self, result: Any) -> float:

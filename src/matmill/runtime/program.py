@@ -105,7 +105,7 @@ class Launch:
             f"{x:,}×{y:,}" if y > 1 else f"{x:,}"
             for x, y in ((self.blocks, self.blocks_y), (self.threads, self.threads_y))
         )
-        return f"{self.kernel.name}: {blocks} blocks of {threads} threads"
+        return f"{self.kernel.name}: {blocks} block{'s' * (blocks != '1')} of {threads} threads"
 
 
 class GemmOperand(NamedTuple):

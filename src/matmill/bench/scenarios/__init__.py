@@ -75,8 +75,9 @@ def _in_programs() -> list[Workload]:
 
 def _formats_and_cards() -> list[Workload]:
     large, square = (16384, 16384), (4096, 4096)
+    residues: Any = {"family": "residues", "peer": "torch"}
     return [
-        _row("f64-refused", formats.long_tails, "float64", (8192, 8192), 0.8, family="residues"),
+        _row("f64-long-tails", formats.long_tails, "float64", (8192, 8192), 0.8, **residues),
         _row(
             "f32-subnormal",
             formats.gaussian_kernel,
@@ -84,7 +85,7 @@ def _formats_and_cards() -> list[Workload]:
             (8192, 8192),
             0.95,
             b_shape=(8192, 2048),
-            family="residues",
+            **residues,
         ),
         _row("bool-16384", formats.beside_int8, "bool", large, 5, family="bits"),
         _row("modulus-2", formats.beside_int8, "int8", large, 4, modulus=2, family="bits"),

@@ -39,13 +39,15 @@ def gaussian_kernel(row: Workload, machine: Machine) -> Iterator[Trial]:
 
 
 def _beside_torch(operands: Operands, machine: Machine) -> Trial:
-    """Its check leaves the values as they are."""
-    ours = our_product(operands)
-    trial = Trial(
-        ours,
-        lambda: matmill.plan(operands.a, operands.b).strategy,
-        lambda: Reference(operands).fault(ours.run()),
-    )
+    """Its check leaves the values as they are. They are not normal, so BLAS sets the bound."""
+    ours, torch = our_product(operands), machine.peers["torch"]
+
+    def fault() -> str | None:
+        reference = Reference(operands)
+        theirs = machine.holder.adopt(peer_product(torch, operands).run(), torch)
+        return reference.fault(ours.run(), max(4, 1.5 * reference.error(theirs)))
+
+    trial = Trial(ours, lambda: matmill.plan(operands.a, operands.b).strategy, fault)
     trial.add_peer(machine, "torch", partial(peer_product, operands=operands))
     return trial
 
