@@ -254,3 +254,9 @@ def test_the_map_on_a_gpu(compare, gpu, monkeypatch, small_map):
     status, cells, err = compare("--map --dtype int32 --strategy coarsened")
     assert (status, column(cells, "batch")) == (0, ["1", "10", "100"]), err
     assert all(float(cell["auto_over_best"]) >= 1 for cell in cells)
+
+
+def test_a_csv_from_release_0_1_0_opens_whole(compare):
+    saved = Path(__file__).with_name("compare-0.1.0.csv").read_text("utf-8")
+    Path("t.csv").write_text(saved, "utf-8")
+    assert compare("--from-csv t.csv")[:2] == (0, list(csv.DictReader(io.StringIO(saved))))
