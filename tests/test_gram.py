@@ -143,6 +143,18 @@ def test_conjugates_are_read_in_place(target):
         assert_product(out.read(), to_numpy(x), to_numpy(y))
 
 
+@on(
+    TORCH_CPU,
+    *(EMULATED.using(x) for x in ("tiny", "skinny", "row-per-thread", "host-loop")),
+    *(TORCH_CUDA.using(x) for x in (None, "tiny", "skinny", "row-per-thread", "host-loop")),
+)
+@pytest.mark.parametrize("sizes", [(5, 4, 70), (70, 4, 5), (1, 4, 70)], ids=str)
+def test_a_conjugate_stays_with_its_operand_when_they_change_places(target, sizes):
+    a, b = random_operands(*sizes, "complex64")
+    x, y = (target.put(z).array for z in (a, b))
+    assert_product(to_numpy(target.call(matmill.matmul, x.conj(), y)), a.conj(), b)
+
+
 @pytest.mark.gpu
 def test_a_conjugate_takes_no_memory(torch):
     a, b = torch.randn(2, 1 << 20, 8, dtype=torch.complex128, device="cuda")

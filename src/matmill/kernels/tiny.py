@@ -83,7 +83,8 @@ class _Variant(Variant):
             storage_of(p.b.T if along_k[1] else p.b, crosses_axes),
             storage_of(p.out, crosses_axes),
         )
-        block = best_block(self._spec, stored, along_k, len(p.batch))
+        spec = self._spec._replace(structure=p.structure)  # Its operands may have changed places.
+        block = best_block(spec, stored, along_k, len(p.batch))
         walked = p.count if crosses_axes else p.batch[-1]
         blocks = p.count // walked * ceil_div(walked, block.group)
         if blocks > MOST_BLOCKS:
