@@ -7,6 +7,7 @@ strategy, with as many shapes as can be found that need no further kernel.
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import math
 import random
 import traceback
@@ -16,12 +17,13 @@ from support import CLASSIC, STAGED, Refused, product_dtype
 
 import matmill
 from matmill.cpu.compiled import CompiledStrategy
+from matmill.cpu.lanes import INSTRUCTION_SETS
 from matmill.dtypes import DEVICE_DTYPES, HALVES, is_integer
 from matmill.strategy import CpuStrategy
-from stress import say
+from stress import functions, say
 from stress.products import Product, Trial
 
-FAMILIES = 150
+FAMILIES = 250
 _SHAPES = 40  # In each family.
 _QUEUED = 32  # Cases between waits, which are dear while processes take turns on a GPU.
 _MOST_REPORTS = 3  # From one family.
@@ -35,12 +37,14 @@ _TYPES = (*DEVICE_DTYPES, "int8", "int32", "int32", "int64", "float16", "float32
 _DIMS = (None, 1, 3, 33, 100, 1024, (1, 2), (5, 3), (32, 32))
 _SETTINGS = {
     ("general", "tile"): (None, 16, 32, 40, 48, 64, 72, 96, 128),
-    ("mma", "tile"): (None, 64, 128),
+    ("mma", "tile"): (None, 64, 128, 256),
     ("fused", "tile"): (None, (80, 72), (64, 64), (48, 48), (16, 32), (128, 16), (32, 256)),
     ("wgmma", "tile"): (None, (128, 256), (128, 128), (128, 64), (64, 128), (64, 64)),
     ("tiled", "tile"): (None, 1, 5, 16, 32),
     "cluster": (None, (1, 1), (2, 1), (1, 2)),
     "splits": (None, 1, 1, 2, 3, 40),
+    "residues": (None, None, True),
+    "instructions": (None, *INSTRUCTION_SETS),
     "block": _DIMS,
     "grid": _DIMS,
     "tw": (None, 1, 3, 9, 100),
@@ -63,9 +67,7 @@ _KINDS = (
     (_MANY, _FEW, _FEW, _FEW),
     (range(2, 40), range(1, 33), range(1, 33), range(1, 33)),
 )
-# The axes of a and b: the batch's last is c, and a digit is a size.
-_AXES = ("mk kn",) * 4 + ("cmk ckn",) * 4
-_AXES += ("cmk kn", "mk ckn", "1mk ckn", "21mk ckn", "2cmk 21kn", "cmk k", "k ckn", "k k")
+_FUNCTIONS = (*[functions.Matmul] * 8, *functions.PLANNED, *functions.OTHERS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +90,8 @@ class Family:
 
     def kernels(self, sizes):
         """Those that its plan needs; None where it is refused, or too large."""
-        _, m, k, n = sizes
         product = self.of_size(sizes, random.Random(0))
+        (m, k), n = (1, *product.a_shape)[-2:], (*product.b_shape[:0:-1], 1)[0]
         count = math.prod(np.broadcast_shapes(product.a_shape[:-2], product.b_shape[:-2]))
         if (
             count * m * k * n > _MOST_MULTIPLICATIONS
@@ -108,13 +110,23 @@ class Family:
 
     def draw(self, rng):
         """A product that needs no kernel that the first did not."""
-        # These two run more kernels than their plans show.
-        if not (self.product.is_listed or "overflow" in self.product.options):
+        # The others run more kernels than their plans show.
+        hidden = {"overflow", "memory_limit"} & {*self.product.options}
+        if self.product.function in functions.PLANNED and not hidden:
             for _ in range(8):
                 sizes = [_near(rng, *pair) for pair in zip(self.sizes, self.kind, strict=True)]
                 if (kernels := self.kernels(sizes)) is not None and kernels <= self._first_kernels:
                     return self.of_size(sizes, rng)
         return self.of_size(self.sizes, rng)
+
+    def is_taken(self):
+        if not self.sizes[2] or self.kernels(self.sizes) is None:
+            return False
+        try:
+            Trial(self.target, self.of_size(self.sizes, random.Random(0)), 0).run()
+        except Refused:
+            return False
+        return True
 
     @functools.cached_property
     def _first_kernels(self):
@@ -132,14 +144,23 @@ def draw_family(place, rng):
     names = [x for x, s in matmill.strategies.ALL.items() if isinstance(s, CpuStrategy) == on_cpu]
     names += [x for x in (None, None, *names) if x not in (*CLASSIC, "cublas")] * 4
     while True:  # Until the device has the hardware for one.
-        name = rng.choice(names)
+        name, function = rng.choice(names), rng.choice(_FUNCTIONS)
+        conjugates = function in (functions.Hermitian, functions.Conjugates)
+        if name in CLASSIC and function not in (*functions.PLANNED, functions.Each):
+            continue
+        if conjugates and not importlib.util.find_spec("torch"):
+            continue
         for _ in range(50):
-            staged = place.device == "cuda" and rng.random() < 0.04
-            target = (STAGED if staged else place).using(name and _draw_strategy(name, rng))
-            product, kind = _draw_product(rng), rng.choice(_KINDS)
-            axes = "mk kn" if product.is_listed else rng.choice(_AXES)
+            target = STAGED if place.device == "cuda" and rng.random() < 0.04 else place
+            if conjugates:
+                library = "torch-cuda" if place.device == "cuda" else "torch-cpu"
+                target = dataclasses.replace(place, library=library)
+            target = target.using(name and _draw_strategy(name, rng))
+            types = ("complex64", "complex128") if conjugates else _TYPES
+            product, kind = _draw_product(rng, function, types, not name), rng.choice(_KINDS)
+            axes = rng.choice(function.axes)
             family = Family(target, product, axes, kind, tuple(map(rng.choice, kind)))
-            if family.sizes[2] and family.kernels(family.sizes) is not None:
+            if family.is_taken():
                 return family
 
 
@@ -150,19 +171,25 @@ def _draw_strategy(name, rng):
     return dataclasses.replace(default, **{key: rng.choice(x) for key, x in choices.items()})
 
 
-def _draw_product(rng):
+def _draw_product(rng, function, types, is_automatic):
     """With no shapes yet, and with a function of `rng` for each option that is a number."""
-    a = rng.choice(_TYPES)
-    b = a if rng.random() < 0.7 else rng.choice(_TYPES)
+    a = rng.choice(types)
+    b = a if function.has_one_operand or rng.random() < 0.7 else rng.choice(types)
     result, options = product_dtype(np.empty(0, a), np.empty(0, b)), {}
     if rng.random() < 0.15:
         result = options["dtype"] = _draw_cast(rng, result, "safe")
+    elif function in (functions.Einsum, functions.Tensordot):  # There a wider `out` widens it.
+        options["dtype"] = result
+    if is_automatic and rng.random() < 0.2:
+        options |= rng.choice(({"batch_invariant": True}, {"memory_limit": "256KiB"}))
     out = result if rng.random() < 0.7 else _draw_cast(rng, result, "same_kind")
     has_out, special = rng.random() < 0.7, rng.random()
     if result.kind in "iu" and out.kind in "iu" and special < 0.25:
         result = options["dtype"] = out
-        most = min(np.iinfo(out).max, 2**63 - 2) + 1
-        options["modulus"] = lambda rng: _draw_modulus(rng, most)
+        most = min(np.iinfo(out).max + 1, 2**64 - 1)
+        options["modulus"] = lambda rng: _draw_modulus(rng, min(most, 2**63 - 1))
+        if most >= 2**63 and rng.random() < 0.3:  # Not every strategy takes one so large.
+            options["modulus"] = rng.choice((most, rng.randint(2**63, most)))
     elif result.kind in "iu" and out.kind in "iu" and special < 0.35:
         options["overflow"] = "raise"
     elif a == b and result.name in ("float32", "complex64") and a == result and special < 0.2:
@@ -174,12 +201,12 @@ def _draw_product(rng):
             options[key] = lambda rng: rng.choice(scalars)
     a, b = (f"{dtype} {rng.choice((*_LAYOUTS, 'broadcast'))}" for dtype in (a, b))
     out = f"{out} {rng.choice(_LAYOUTS)}" if has_out else None
-    return Product((), (), a, b, out, options, is_listed=rng.random() < 0.05)
+    return Product((), (), a, b, out, options, function)
 
 
 def _draw_modulus(rng, most):
     top = min(most, 2 ** rng.randint(1, most.bit_length()))
-    return rng.choice((most, top, rng.randint(2, top)))
+    return rng.choice((2, most, top, rng.randint(2, top)))
 
 
 def _draw_cast(rng, source, casting):

@@ -14,19 +14,21 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from support import CLASSIC, EMULATOR, Refused, Target
 
-from matmill.kernels.tensor_core import residues
+from matmill.kernels.tensor_core import schemes
 from matmill.runtime.cuda import open_gpu
 from matmill.strategies import Fused, General, Mma, Outer, PerMatrix, Skinny, Tiny, Wgmma
 from stress import say
+from stress.functions import Each, Gram, Grouped, Matmul, Tensordot
 from stress.products import Product, Trial
 
 
 def _product(
-    strategy, sizes, dtype, /, layouts="rows rows rows", out=None, listed=False, **options
+    strategy, sizes, dtype, /, layouts="rows rows rows", out=None, function=Matmul, **options
 ):
     *batch, m, k, n = sizes
     arrays = map("{} {}".format, (dtype, dtype, out or dtype), layouts.split())
-    return strategy, Product((*batch, m, k), (*batch, k, n), *arrays, options, listed)
+    a_batch = () if function is Grouped else batch
+    return strategy, Product((*a_batch, m, k), (*batch, k, n), *arrays, options, function)
 
 
 _OWN_KERNELS = [x for x in CLASSIC if x not in ("batched", "host-loop", "streams", "dynamic")]
@@ -40,7 +42,7 @@ PRODUCTS = [
     _product(General(32, 1), (33, 18, 35), "int32", "misaligned rows misaligned", beta=2),
     _product(General(32, 1), (33, 18, 35), "int64", modulus=2**61 - 1),
     _product(General(32, 1), (33, 18, 35), "int64", overflow="raise", beta=2),
-    _product(None, (33, 18, 35), "float32", listed=True),
+    _product(None, (33, 18, 35), "float32", function=Each),
     _product(Skinny(), (67, 1001, 1), "int8"),
     _product(Skinny(), (1, 131, 203), "float16", "odd odd odd"),
     _product(Skinny(3), (3, 4100, 2), "float32", "padded padded-columns rows"),
@@ -53,7 +55,7 @@ PRODUCTS = [
     _product(Tiny(), (67, 2, 5, 3), "float16", "batch-last reversed batch-last"),
     *(_product(name, (3, 5, 7, 6), "int32", beta=2) for name in _OWN_KERNELS),
     _product("reduction", (5, 300, 1), "float32"),
-    _product("tiled", (21, 19, 37), "float32", listed=True),
+    _product("tiled", (21, 19, 37), "float32", function=Each),
     _product(PerMatrix("strassen"), (35, 4, 4, 4), "int32"),
     _product(Tiny(), (67, 5, 8, 7), "int8", "odd stepped odd"),
     _product(Tiny(), (67, 23, 23, 23), "int8", "odd rows rows"),
@@ -87,6 +89,22 @@ PRODUCTS = [
     _product(Wgmma((128, 64), (1, 1), 1), (70, 70, 33), "float32"),
     _product(Wgmma((64, 64), (1, 1), 1), (33, 40, 35), "complex64", "columns rows rows"),
     _product(Wgmma((64, 64), (1, 1), 1), (33, 140, 35), "int64"),
+    _product(Mma(64, 1), (65, 70, 35), "bfloat16", "odd rows odd"),
+    _product(Mma(256, 1), (129, 70, 131), "float32"),
+    _product(Mma(64, 1), (65, 1031, 35), "bool", "odd columns rows"),
+    _product(Mma(64, 1, True), (33, 70, 35), "float64"),
+    _product(Wgmma((64, 64), (1, 1), 1), (65, 1031, 35), "int8", "columns odd rows", modulus=2),
+    _product(Wgmma((64, 64), (1, 1), 1, True), (65, 70, 35), "float32", "odd columns odd"),
+    _product(Wgmma((64, 64), (1, 1), 1, True), (33, 70, 35), "complex128"),
+    *(
+        _product(strategy, sizes, dtype, function=function)
+        for strategy in (General(32, 1), Fused((32, 32), 1), Mma(64, 1), Wgmma((64, 64), (1, 1), 1))
+        for function, sizes, dtype in (
+            (Gram, (131, 37, 131), "int16"),
+            (Grouped, (5, 150, 37, 35), "float16"),
+        )
+    ),
+    _product(None, (33, 35, 37), "int8", function=Tensordot),
     _product("dynamic", (3, 5, 19, 7), "int32"),
 ]
 
@@ -165,7 +183,7 @@ def main():
     parser.add_argument("--skip-nested", action="store_true", help="no launches from the device")
     arguments = parser.parse_args()
     place = _watched_gpu() if arguments.device == "cuda" else EMULATOR
-    residues._SHORTEST_SIDE = 1
+    schemes._SHORTEST_RESIDUE_SIDE = 1
     first, step = map(int, arguments.part.split("/"))
     failures = 0
     for number, (strategy, product) in list(enumerate(PRODUCTS))[first::step]:

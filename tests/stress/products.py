@@ -16,6 +16,8 @@ from support import (
 
 import matmill
 from matmill.dtypes import HALVES, is_integer
+from matmill.strategy import ClassicStrategy
+from stress.functions import Each, Gram, Grouped, Matmul
 
 _BITS = (None, None, 1, 2, 4, 7, 8, 9, 15, 16, 17, 24, 25, 31, 32, 33, 48, 63)
 _WIDE_EXPONENTS = ("bfloat16", "float32", "float64", "complex64", "complex128")
@@ -31,17 +33,16 @@ class Product:
     b: str
     out: str | None = None
     options: dict = dataclasses.field(default_factory=dict)
-    is_listed: bool = False  # Three products of falling sizes, through `matmul_each`.
+    function: type = Matmul
 
     def __str__(self):
-        call = "matmul_each" if self.is_listed else "matmul"
-        out = f" -> {self.out}" if self.out else ""
+        call, out = self.function.__name__, f" -> {self.out}" if self.out else ""
         return f"{call} {self.a} {self.a_shape} @ {self.b} {self.b_shape}{out} {self.options}"
 
     def arrays(self, seed):
         """a, b and out, for each product of the call."""
         rng = random.Random(seed)
-        return [self._arrays(rng, part) for part in range(1, 4 if self.is_listed else 2)]
+        return [self._arrays(rng, part) for part in range(1, 4 if self.function is Each else 2)]
 
     def _arrays(self, rng, part):
         shapes = [tuple(-(-n // part) for n in shape) for shape in (self.a_shape, self.b_shape)]
@@ -51,11 +52,13 @@ class Product:
         if self.options.get("precision") == "high":  # Values that TF32 holds.
             a, b = (x.real.astype(np.float16).astype(x.dtype) for x in (a, b))
         elif {a_type, b_type, result.name} <= {*_WIDE_EXPONENTS} and rng.random() < 0.1:
-            a, b = (a * 2.0**-112).astype(a_type), (b * 2.0**112).astype(b_type)
+            scale = 2.0 ** (40 if self.function.has_one_operand else 112)
+            a, b = (a / scale).astype(a_type), (b * scale).astype(b_type)
         a, b = _laid_out(a, a_layout), _laid_out(b, b_layout)
         if self.out is None:
             return a, b, None
-        shape, (dtype, layout) = product_shape(a, b), self.out.split()
+        shape = product_shape(a, b[0] if self.function is Grouped else b)
+        dtype, layout = self.out.split()
         if "beta" in self.options:
             old = random_values(shape, dtype, rng.getrandbits(32), rng.choice(_BITS))
             return a, b, laid_out(old, layout)
@@ -94,22 +97,25 @@ class Trial:
         self._target, self._product = target, product
         self._values = product.arrays(seed)
         self._placed = [[x if x is None else target.put(x) for x in xs] for xs in self._values]
+        self._function = product.function(random.Random(f"{seed} call"))
         self._made = self._overflow = None
 
     def _arrays(self):
         return [[x and x.array for x in placed] for placed in self._placed]
 
     def plan(self):
-        return self._target.call(matmill.plan, *self._arrays()[0], **self._product.options)
+        a, b, out = self._arrays()[0]
+        operands = self._function.operands(a, b[0] if self._product.function is Grouped else b)
+        return self._target.call(matmill.plan, *operands, out, **self._product.options)
 
     def run(self):
         call, options = self._target.call, self._product.options
         try:
-            if self._product.is_listed:
+            if self._product.function is Each:
                 a, b, out = map(list, zip(*self._arrays(), strict=True))
                 self._made = call(matmill.matmul_each, a, b, self._product.out and out, **options)
             else:
-                self._made = [call(matmill.matmul, *self._arrays()[0], **options)]
+                self._made = [self._function.call(self._target, *self._arrays()[0], **options)]
         except OverflowError as error:
             self._overflow = error
         return self
@@ -123,22 +129,35 @@ class Trial:
 
     def check(self):
         self.check_surroundings()
-        options = self._product.options
+        options, products = self._product.options, [self._meaning(*x) for x in self._values]
         if self._overflow:
             assert options.get("overflow") == "raise", self._overflow
-            assert not all(_fits(*values, options) for values in self._values), self._overflow
+            assert not all(_fits(*values, options) for values in products), self._overflow
             for _, _, out in self._placed:
                 if out:
                     out.assert_untouched()
             return
-        for values, (_, _, out), made in zip(self._values, self._placed, self._made, strict=True):
+        for values, (_, _, out), made in zip(products, self._placed, self._made, strict=True):
             result = out.read() if out else to_numpy(made)
+            result = result[:, None] if self._product.function is Grouped else result
             if "modulus" in options or "overflow" in options:
                 assert result.dtype == _stored_dtype(*values, options)
                 np.testing.assert_array_equal(result.astype(object), _true_value(*values, options))
             else:
                 known = {key: options[key] for key in ("dtype", "alpha", "beta") if key in options}
                 assert_product(result, *values, **known)
+            if self._is_mirrored():
+                np.testing.assert_array_equal(result, self._function.operands(result, None)[1])
+
+    def _meaning(self, a, b, out):
+        has_rows = out is not None and self._product.function is Grouped
+        return *self._function.meaning(a, b), out[:, None] if has_rows else out
+
+    def _is_mirrored(self):
+        options, strategy = self._product.options, self._target.strategy
+        is_plain = "beta" not in options and "batch_invariant" not in options
+        is_plain &= np.isreal(options.get("alpha", 1)) and not isinstance(strategy, ClassicStrategy)
+        return isinstance(self._function, Gram) and is_plain
 
 
 def _stored_dtype(a, b, out, options):

@@ -18,16 +18,17 @@ from matmill.run.jobs import job_for
 from matmill.runtime.cuda import open_gpu
 from matmill.strategies import General, Mma, Streams, Wgmma
 from stress import say
+from stress.functions import Each, Matmul
 from stress.products import Product, Trial
 
 THREADS = 8
 _SHAPES = 20_000  # Half of them must be more than any cache keeps.
 
 
-def _dense(sizes, dtype, out=None, listed=False, **options):
+def _dense(sizes, dtype, out=None, function=Matmul, **options):
     *batch, m, k, n = sizes
     operand, out = f"{dtype} rows", out and f"{dtype} {out}"
-    return Product((*batch, m, k), (*batch, k, n), operand, operand, out, options, listed)
+    return Product((*batch, m, k), (*batch, k, n), operand, operand, out, options, function)
 
 
 # Between them, they use every kind of scratch and temporary.
@@ -40,7 +41,7 @@ _WITH_SCRATCH = [
     _dense((33, 70, 35), "int64", modulus=2**61 - 1),
     _dense((33, 70, 35), "int32", "rows", overflow="raise", beta=1),
     _dense((33, 70, 35), "int32", overflow="raise"),
-    _dense((33, 70, 35), "int32", listed=True),
+    _dense((33, 70, 35), "int32", function=Each),
 ]
 
 
