@@ -27,7 +27,7 @@ FAMILIES = 250
 _SHAPES = 40  # In each family.
 _QUEUED = 32  # Cases between waits, which are dear while processes take turns on a GPU.
 _MOST_REPORTS = 3  # From one family.
-_MOST_MULTIPLICATIONS = 3_000_000  # The reference is what takes the time.
+_MOST_MULTIPLICATIONS = 6_000_000  # The reference is what takes the time.
 _MOST_ELEMENTS = 40_000
 _LONGEST_GPU_SECONDS = 5e-4
 
@@ -64,6 +64,8 @@ _KINDS = (
     ((1, 2, 3), _LONG, _EDGES, _FEW),
     ((1, 2, 3), _FEW, _LONG, _FEW),
     ((1, 2, 3), _EDGES, (0, *_FEW), _LONG),
+    ((1, 2), range(1, 70), range(512, 1100), range(1, 40)),
+    ((1,), range(129, 150), range(256, 266), _EDGES),
     (_MANY, _FEW, _FEW, _FEW),
     (range(2, 40), range(1, 33), range(1, 33), range(1, 33)),
 )
@@ -145,7 +147,7 @@ def draw_family(place, rng):
     names += [x for x in (None, None, *names) if x not in (*CLASSIC, "cublas")] * 4
     while True:  # Until the device has the hardware for one.
         name, function = rng.choice(names), rng.choice(_FUNCTIONS)
-        conjugates = function in (functions.Hermitian, functions.Conjugates)
+        conjugates = function is functions.Hermitian or rng.random() < 0.15
         if name in CLASSIC and function not in (*functions.PLANNED, functions.Each):
             continue
         if conjugates and not importlib.util.find_spec("torch"):
@@ -153,11 +155,14 @@ def draw_family(place, rng):
         for _ in range(50):
             target = STAGED if place.device == "cuda" and rng.random() < 0.04 else place
             if conjugates:
-                library = "torch-cuda" if place.device == "cuda" else "torch-cpu"
-                target = dataclasses.replace(place, library=library)
+                library = "torch-cuda" if target.library == "cupy" else "torch-cpu"
+                target = dataclasses.replace(target, library=library)
             target = target.using(name and _draw_strategy(name, rng))
             types = ("complex64", "complex128") if conjugates else _TYPES
             product, kind = _draw_product(rng, function, types, not name), rng.choice(_KINDS)
+            if conjugates:
+                flags = rng.random() < 0.5, rng.random() < 0.5
+                product = dataclasses.replace(product, conjugates=flags)
             axes = rng.choice(function.axes)
             family = Family(target, product, axes, kind, tuple(map(rng.choice, kind)))
             if family.is_taken():

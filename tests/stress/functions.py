@@ -43,18 +43,8 @@ class Gram(Matmul):
 
 
 class Hermitian(Gram):
-    """In PyTorch, where a conjugate is a view."""
-
     def operands(self, a, b):
         return a, a.swapaxes(-1, -2).conj()
-
-
-class Conjugates(Matmul):
-    def __init__(self, rng):
-        self._which = rng.choice(((True, False), (False, True), (True, True)))
-
-    def operands(self, a, b):
-        return tuple(x.conj() if it else x for x, it in zip((a, b), self._which, strict=True))
 
 
 class Einsum(Matmul):
@@ -123,5 +113,5 @@ class MultiDot(Matmul):
 
 
 #: Their plans show all their kernels, and any strategy takes them.
-PLANNED = (Matmul, Gram, Hermitian, Conjugates)
+PLANNED = (Matmul, Gram, Hermitian)
 OTHERS = (Each, Einsum, Tensordot, Grouped, Square, MultiDot)

@@ -151,12 +151,12 @@ def _watched_gpu():
 
     from matmill.runtime.cuda import compiler
     from matmill.runtime.cuda.device import Allocation, CudaDevice
-    from matmill.runtime.cuda.status import check
+    from matmill.runtime.cuda.status import check as checked
 
     def allocate(device, size, stream):
         """Never freed, so that no scratch is one that an earlier kernel has filled."""
         with device.current():
-            return Allocation(int(check(driver.cuMemAlloc(max(size, 1)), "allocating")))
+            return Allocation(int(checked(driver.cuMemAlloc(max(size, 1)), "allocating")))
 
     CudaDevice.allocate = allocate
     compiler._OPTIONS += ("--generate-line-info",)
@@ -176,6 +176,11 @@ def _seeds(product):
     return [0, next(seed for seed in range(999) if is_hard(*product.arrays(seed)[0]))]
 
 
+def check(place, strategy, product):
+    for seed in _seeds(product):
+        Trial(place.using(strategy), product, seed).run().check()
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", default="cuda")
@@ -191,8 +196,7 @@ def main():
             continue
         say(f"product {number}/{len(PRODUCTS)}: {strategy} {product}")
         try:
-            for seed in _seeds(product):
-                Trial(place.using(strategy), product, seed).run().check()
+            check(place, strategy, product)
         except Refused as reason:
             say(f"skipped: {reason}")
         except Exception as error:

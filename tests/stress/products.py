@@ -34,9 +34,11 @@ class Product:
     out: str | None = None
     options: dict = dataclasses.field(default_factory=dict)
     function: type = Matmul
+    conjugates: tuple = (False, False)  # In PyTorch, where a conjugate is a view.
 
     def __str__(self):
         call, out = self.function.__name__, f" -> {self.out}" if self.out else ""
+        call += f" conjugating {self.conjugates}" * any(self.conjugates)
         return f"{call} {self.a} {self.a_shape} @ {self.b} {self.b_shape}{out} {self.options}"
 
     def arrays(self, seed):
@@ -101,7 +103,12 @@ class Trial:
         self._made = self._overflow = None
 
     def _arrays(self):
-        return [[x and x.array for x in placed] for placed in self._placed]
+        placed = self._placed
+        return [(*self._conjugated(a.array, b.array), out and out.array) for a, b, out in placed]
+
+    def _conjugated(self, *operands):
+        flags = self._product.conjugates
+        return [x.conj() if flag else x for x, flag in zip(operands, flags, strict=True)]
 
     def plan(self):
         a, b, out = self._arrays()[0]
@@ -151,7 +158,7 @@ class Trial:
 
     def _meaning(self, a, b, out):
         has_rows = out is not None and self._product.function is Grouped
-        return *self._function.meaning(a, b), out[:, None] if has_rows else out
+        return *self._function.meaning(*self._conjugated(a, b)), out[:, None] if has_rows else out
 
     def _is_mirrored(self):
         options, strategy = self._product.options, self._target.strategy
