@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import sys
 import types
 
 import numpy as np
@@ -302,3 +303,9 @@ def test_managed_memory(name, cupy):
     for protocol in (("__cuda_array_interface__",), ("__dlpack__", "__dlpack_device__")):
         foreign = types.SimpleNamespace(**{key: getattr(x, key) for key in protocol})
         assert_product(matmill.matmul(foreign, y, strategy=name).get(), a, b)
+
+
+@on(EMULATOR.using("dynamic"))
+def test_the_emulator_needs_no_linker(target, monkeypatch, fresh_plans):
+    monkeypatch.setitem(sys.modules, "matmill.runtime.cuda.linker", None)
+    target.check(*(random_values((2, 3, 3), "uint16", seed) for seed in (0, 1)))

@@ -122,9 +122,7 @@ class Sweep:
         telling = next((x for x in failing if self.at(x).mistake), failing[0])
         first = next(self.at(telling).errors())
         scope = self._scope(right, failing)
-        remedy = (
-            f"Guard the edges, or restrict the claim, as with --size {right.m}x{right.k}x{right.n}."
-        )
+        remedy = f"Guard the edges, or check only some sizes: --size {right.m}x{right.k}x{right.n}."
         repair = (
             f"It is right {scope}, and the smallest size found to fail is {self._shrunk(failing)}. "
             + (

@@ -11,7 +11,7 @@ import numpy as np
 
 from matmill.checker.building.source import source_of
 from matmill.checker.launches import Run, holding
-from matmill.checker.log import finding
+from matmill.checker.log import finding, note
 from matmill.checker.products.mistakes import Mistake, layout_mistake, name_mistake
 from matmill.checker.products.model import ROW_MAJOR, A, Array, B, C, Product, Values
 from matmill.checker.products.precision import lost_precision
@@ -23,11 +23,16 @@ from matmill.runtime.emulator.translator.ptx import Line
 
 # Signs of the line that multiplies and adds: a product, of two elements, and a sum.
 _SUMS = [re.compile(x) for x in (r"\*|fma|mma", r"[\])]\s*\*\s*[\w.]+\s*[\[(]|fma|mma", r"\+=.*\*")]
-OTHER_LAYOUTS = re.compile(
+_OTHER_LAYOUTS = re.compile(
     r"col(umn)?[-_ ]?major|transpos|fortran|idx2c|\b[ab]_?t\b|_[nt][nt]\b", re.IGNORECASE
 )
+_DENIAL = re.compile(r"(\b(not?|non|never|without|than|instead of)|n't)[ \t-]+(\w+ )?\S+", re.I)
 _LONG_FOR_HALVES = 512  # A shorter sum in half loses only about one digit.
 _TENSOR_CORES = {"mma", "wmma", "wgmma"}
+
+
+def speaks_of_other_layouts(text: str) -> bool:
+    return bool(_OTHER_LAYOUTS.search(_DENIAL.sub("", text)))
 
 
 class Pointer(NamedTuple):
@@ -140,18 +145,16 @@ class Result:
         return ""
 
     def doubtful_layout(self, sizes_agree: bool) -> Finding | None:
-        """Where the sizes cannot tell one layout from another, only the source's words can."""
+        """Where the sizes cannot tell a layout from a mistake, only the source's words can."""
         product, line = self.product, self.line_of(C)
-        is_usual = product.layout == ROW_MAJOR or (
-            sizes_agree and product.layout != (False, False, True)
-        )
-        if (
-            is_usual
-            or 1 in product.shape(C)
-            or (line and OTHER_LAYOUTS.search(source_of(line.file).text))
-        ):
+        if product.layout == ROW_MAJOR or 1 in product.shape(C):
             return None
-        return self.as_finding(layout_mistake(product, ROW_MAJOR))
+        is_usual = sizes_agree and product.layout != (False, False, True)
+        mistake = layout_mistake(product, ROW_MAJOR)
+        if is_usual or (line and speaks_of_other_layouts(source_of(line.file).text)):
+            message = f"it is taken for {product}; if all three are row-major, {mistake.message}"
+            return note("layout", self.line_of(mistake.place), message, mistake.repair)
+        return self.as_finding(mistake)
 
     def lost_precision(self) -> Finding | None:
         """For a result on hard values. On tensor cores, less precision is a choice."""

@@ -106,7 +106,7 @@ def large_stack(size: int, line: Line | None) -> Finding:
                 line = source.line_at(found.start(1))
                 break
     message = (
-        f"local arrays take {format_bytes(size)} of the host's stack, which overflows and crashes "
-        "the program: Windows gives it 1 MiB, and Linux 8"
+        f"local arrays take {format_bytes(size)} of the host's stack, and a program crashes past "
+        "1 MiB on Windows, or 8 on Linux"
     )
     return finding("host-stack", line, message, _CAUSES["stack-overflow"][1])

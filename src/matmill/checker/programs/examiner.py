@@ -19,7 +19,7 @@ from matmill.checker.notes import speed_notes
 from matmill.checker.products.coverage import never_written
 from matmill.checker.products.mistakes import layout_mistake
 from matmill.checker.products.model import ROW_MAJOR, A, B, C, Values
-from matmill.checker.products.verdicts import OTHER_LAYOUTS, Result
+from matmill.checker.products.verdicts import Result, speaks_of_other_layouts
 from matmill.checker.programs.cublas import Multiplier
 from matmill.checker.programs.memory import EVER_WRITTEN, Allocation
 from matmill.checker.programs.recognition import Recognised, recognise, run_again
@@ -254,7 +254,7 @@ class Examiner:
         if (
             is_crossed
             and product.layout == ROW_MAJOR
-            and not OTHER_LAYOUTS.search(self._source.text)
+            and not speaks_of_other_layouts(self._source.text)
         ):
             return finding(
                 "swapped-operands",

@@ -8,6 +8,7 @@ import functools
 import os
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from matmill.errors import DeviceError
 from matmill.runtime.emulator import CARD, faults, machine
@@ -57,7 +58,8 @@ class Emulator:
     def _translate(self, kernel: Kernel, name: str) -> Executable:
         from matmill.runtime.cuda import compiler  # It needs the CUDA packages.
 
-        recipe = compiler.recipe(kernel, self.gpu.architecture)
+        # Nothing is linked here, so a parent needs no linker.
+        recipe = compiler.recipe(replace(kernel, is_parent=False), self.gpu.architecture)
         ptx = functools.partial(compiler.compile_to_ptx, recipe[0], kernel.source.name)
         return executable(
             recipe,
