@@ -213,6 +213,9 @@ def _cleaning_up() -> Iterator[None]:
 def _naming(label: str) -> Iterator[None]:
     try:
         yield
+    except UnicodeDecodeError as error:
+        problem = f"this {error.encoding} text is cut short or damaged ({error.reason})"
+        raise ValueError(f"{label}: {problem}") from None
     except ValueError as error:
         raise ValueError(f"{label}: {error}") from None
     except MemoryError as error:

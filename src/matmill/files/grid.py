@@ -24,6 +24,7 @@ _LEGACY_LETTER = re.compile(r"[\udcb5\udcc0-\udcff]")
 _FIRST_ALONE_QUOTED = re.compile(r'"[^",]*"[^"]+')  # As R writes a row's name.
 _ALL_QUOTED = re.compile(r'(?:[^\w"]*+"[^",]*")+[^\w"]*')
 _HEAD_ROWS = 10
+_NAMED_HEADINGS = 5
 
 
 class Margins(NamedTuple):
@@ -43,28 +44,42 @@ class Layout(NamedTuple):
     has_words: bool  # The labels were told by their being words.
 
 
+class _Headings:
+    """Only what is needed of the rows above the numbers, since a whole file may be words."""
+
+    def __init__(self) -> None:
+        self.count = self.width = 0
+        self.first_lines: list[int] = []
+        self.last: Row = 0, [], ""
+
+    def add(self, row: Row) -> None:
+        self.count, self.width, self.last = self.count + 1, max(self.width, _width(row[1])), row
+        if self.count <= _NAMED_HEADINGS:
+            self.first_lines.append(row[0])
+
+
 def find_layout(source: Source, delimiter: str, margins: Margins, notes: Notes) -> Layout:
     above = margins.rows or 0
     rows = (row for block in blocks_of(source) for row in rows_of(*block, delimiter, above, notes))
     stripped = ((line, list(map(str.strip, cells)), text) for line, cells, text in rows)
     filled = (row for row in stripped if any(row[1]))
-    headings = []
+    headings = _Headings()
     for row in filled:
         if row[0] > above and not _is_words(row[1]):
             break
-        headings.append(row)
+        headings.add(row)
     else:
         raise ValueError("there are no numbers in it")
     head = [row, *itertools.islice(filled, _HEAD_ROWS - 1)]
-    is_labelled = bool(margins.columns) and margins.rows is None and not headings
-    lacks_header = margins.rows is None and all(_width(x[1]) < _width(row[1]) for x in headings)
+    is_labelled = bool(margins.columns) and margins.rows is None and not headings.count
+    lacks_header = margins.rows is None and headings.width < _width(row[1])
     if _has_empty_corner(head, is_labelled) or (lacks_header and _has_quoted_top(head)):
-        headings.append(head.pop(0))
-    notes.update((f"skipped line {row[0]}, a title or header", "") for row in headings[:5])
-    if len(headings) > 5:
-        notes[f"skipped {len(headings) - 5} more such lines, to line {headings[-1][0]}"] = ""
+        headings.add(head.pop(0))
+    notes.update((f"skipped line {line}, a title or header", "") for line in headings.first_lines)
+    if more := headings.count - len(headings.first_lines):
+        notes[f"skipped {more} more such lines, to line {headings.last[0]}"] = ""
 
-    header, top = headings[-1][1] if headings else [], head[0][1]
+    header, top = headings.last[1], head[0][1]
     width = _width(top)
     width += any(header[width : len(top)])  # A column with a name is there, even if it is empty.
     head = [row for row in head if _width(row[1]) <= width <= len(row[1])]
@@ -126,9 +141,9 @@ def batches(source: Source, layout: Layout, notes: Notes) -> Iterator[Batch]:
                         f"this is unlike the cells above: pass --skip-columns {start} to skip it"
                     )
                     raise error_at(line, column, problem)
-        for column in (*range(width - 1, stop - 1, -1), *range(start - 1, -1, -1)):
-            del cells[column::width]
-            width -= 1
+        if width > stop - start:
+            kept = [start <= column < stop for column in range(width)]
+            cells = list(itertools.compress(cells, itertools.cycle(kept)))
         if lines:
             if 0 < empty < lines[-1]:
                 notes["skipped the empty rows"] = f" (first: line {empty})"

@@ -26,7 +26,8 @@ def promised_shape(source: Source) -> tuple[int, ...] | None:
         content = "an array of over two dimensions"
     else:
         sizes = fields.get("rows", "1"), fields.get("columns", "1")
-        return tuple(map(int, sizes)) if "rows" in fields and "".join(sizes).isdecimal() else None
+        is_given = "rows" in fields and all(re.fullmatch(r"\d{1,18}", x) for x in sizes)
+        return tuple(map(int, sizes)) if is_given else None
     raise ValueError(
         f"this is Octave's text for {content}, which is not one table of rows: "
         'write a matrix A with csvwrite("a.csv", full(A))'

@@ -24,7 +24,8 @@ PADDING = " \t\v\f\x1c\x1d\x1e\x1f\x85\u2002\u2003\u2007\u2009\u3000" + NO_BREAK
 # A spreadsheet's errors, in any language, are cells: #REF!, #¡DIV/0!, #N/A, #NV, ###.
 _ERROR = r"[^\sa-z1-9#!?,;]+[!?]|[^\s\da-z]/[^\s\da-z]\b|#+\s*(?:[,;\t]|$)"
 _NOT_AVAILABLE = r"(?:NV|SAKNAS|PUUTTUU|YOK|HI.NYZIK|NEN._K_DISPOZICI)\b"
-_LABELLED = r".*[^\W\d_].*[,;|\t][-+\d.,eE ]+$"  # As in: % growth,1.5
+# As in: % growth,1.5. It goes from the first letter to the last mark, and tries no other pair.
+_LABELLED = r"(?>.*?[^\W\d_])(?>.*[,;|\t](?=.))[-+\d.,eE ]+$"
 _COMMENT = re.compile(rf"\s*(#(?!{_ERROR}|{_NOT_AVAILABLE})|(?:%+|//)(?= |$)(?!{_LABELLED}))")
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 _WORD = re.compile(r"[^\W\deEij]")
@@ -70,7 +71,8 @@ def lines_of(source: Source) -> Iterator[str]:
 
 def _closed_up(number: re.Match[str]) -> str:
     """numpy.savetxt pads and signs each part of a complex number: (  1.0+ -2.0j)."""
-    return re.sub(r"(?<=[(+]) +| +(?=[-+j])", "", number[0]).replace("+-", "-").replace("++", "+")
+    closed = re.sub(r"(?<=[(+]) +|(?<! ) ++(?=[-+j])", "", number[0])
+    return closed.replace("+-", "-").replace("++", "+")
 
 
 def find_delimiter(source: Source, above: int, has_decimal_commas: bool) -> str:
@@ -81,7 +83,7 @@ def find_delimiter(source: Source, above: int, has_decimal_commas: bool) -> str:
         return declared[1]
     numeric: list[str] = []
     worded: list[str] = []
-    for line in itertools.islice(itertools.chain([first], head), above, None):
+    for line in itertools.islice(itertools.chain([first], head), min(above, source.size), None):
         if _HAS_NUMBER.search(line) and not _COMMENT.match(line):
             (worded if _WORD.search(line, 0, 200) else numeric).append(line)
             # Lines with words may be a long preamble, so more of them are looked at.
