@@ -17,7 +17,13 @@ from matmill.runtime.emulator.translator.layout import (
     module_variables,
     parameter_offsets,
 )
-from matmill.runtime.emulator.translator.ptx import NAME, Instruction, Module, UnsupportedError
+from matmill.runtime.emulator.translator.ptx import (
+    NAME,
+    Function,
+    Instruction,
+    Module,
+    UnsupportedError,
+)
 from matmill.runtime.emulator.translator.writer import RUNTIME_PREFIX, Site, Unit
 
 __all__ = ["Translation", "barriers", "memory", "tensor_cores", "translate", "translate_runtime"]
@@ -25,6 +31,7 @@ __all__ = ["Translation", "barriers", "memory", "tensor_cores", "translate", "tr
 # A fiber's stack is no place for the system's probes, and its top has no red zone.
 _ATTRIBUTES = 'attributes #0 = { nounwind noredzone "no-stack-arg-probe" }'
 _RUNTIME_STACK_BYTES = 16 << 10
+_MOST_LOCAL_BYTES = 512 << 10  # As on a GPU.
 
 
 @dataclass
@@ -53,7 +60,12 @@ def translate(
     module: Module, name: str, prefix: str, is_users: Callable[[str], bool], frames: Frames | None
 ) -> tuple[str, Translation]:
     """`frames` come with a build for debugging, where a register may be read while unset."""
-    body = _reachable(module, name)
+    functions = _reachable(module, name)
+    if any(sum(y.size for y in x.variables.values()) > _MOST_LOCAL_BYTES for x in functions):
+        raise UnsupportedError(
+            f"a function with over {_MOST_LOCAL_BYTES >> 10} KiB of local memory"
+        )
+    body = [y for x in functions for y in x.body if isinstance(y, Instruction)]
     named = {word for x in body for y in x.operands for word in NAME.findall(y)}
     opcodes = {x.opcode for x in body}
     shared = [x for x in module.variables.values() if x.space == "shared" and x.name in named]
@@ -67,6 +79,9 @@ def translate(
         raise UnsupportedError(f"a kernel with over {MOST_SITES:,} accesses in its code")
     # Unoptimised code may give every value a place on the stack.
     stack_bytes = _RUNTIME_STACK_BYTES + 16 * min(text.count("\n"), 12 * len(body))
+    # A call's parameters lie there too: at the caller, on their way, and at the callee.
+    passed = (y for x in functions for y in x.variables.values() if y.space == "param")
+    stack_bytes += 3 * sum(x.size + x.alignment for x in passed)
     return text, Translation(
         symbol, unit.sites, list(parameter_offsets(kernel).values()), kernel.directives,
         layout.statics, layout.dynamic, unit.variables, layout.local_bytes, stack_bytes,
@@ -96,8 +111,7 @@ def _translate_all(unit: Unit) -> str:
     return "\n".join([*texts, *unit.declarations.values(), _ATTRIBUTES])
 
 
-def _reachable(module: Module, kernel: str) -> list[Instruction]:
-    body: list[Instruction] = []
+def _reachable(module: Module, kernel: str) -> list[Function]:
     calls: dict[str, set[str]] = {}
     waiting = {kernel}
     while waiting:
@@ -106,9 +120,8 @@ def _reachable(module: Module, kernel: str) -> list[Instruction]:
         called = {y for x in own if x.opcode == "call" for y in x.operands}
         calls[name] = called & module.functions.keys()
         waiting |= calls[name] - calls.keys()
-        body += own
     try:
         graphlib.TopologicalSorter(calls).prepare()
     except graphlib.CycleError:
         raise UnsupportedError("a device function that calls itself") from None
-    return body
+    return [module.functions[name] for name in calls]

@@ -35,7 +35,7 @@ def translate_function(unit: Unit, function: Function, caller: Line | None) -> s
     w.stored |= unset
     arguments = [w.thread] if unit.layout else []
     if unit.layout:
-        code.lines.append("%registers = inttoptr i64 %thread to ptr")
+        code.lines.append("%.registers = inttoptr i64 %.thread to ptr")
     code.lines.append(f"{w.carry} = alloca i1")
     for name in sorted(w.stored):
         declared = function.registers[name]
@@ -49,7 +49,7 @@ def translate_function(unit: Unit, function: Function, caller: Line | None) -> s
         code.lines.append(f'%"{name} is unset" = alloca i1\nstore i1 1, ptr %"{name} is unset"')
         w.write(name, w.special("poison"))
     for index, x in enumerate(() if function.is_kernel else function.parameters):
-        arguments.append(Value(code, f"%argument{index}", 8 * x.size, "u"))
+        arguments.append(Value(code, f"%.argument{index}", 8 * x.size, "u"))
         code.store(f'%"{x.name}"', arguments[-1])
         _copy_to_frame(w, x)
 
@@ -96,7 +96,7 @@ def _translate_instruction(w: Writer, x: Instruction, passed: set[str], unset: s
     _report_unset(w, x, flags if x.opcode != "mov" else [])
     try:
         RULES[x.opcode](w, x)
-    except (UnsupportedError, KeyError, ValueError) as error:
+    except (UnsupportedError, LookupError, ValueError) as error:
         if not unit.layout:
             raise
         # It matters only if a thread gets here.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 
 from matmill.runtime.emulator.translator import floats
 from matmill.runtime.emulator.translator.ir import Value
@@ -11,6 +12,7 @@ from matmill.runtime.emulator.translator.ptx import Instruction, UnsupportedErro
 from matmill.runtime.emulator.translator.writer import Writer, kind_of, rule
 
 LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_RELATION = re.compile(r"(eq|ne|[lg][te])u?|l[os]|h[is]|num|nan")
 
 
 @rule("mov")
@@ -107,7 +109,7 @@ def _truth_table(w: Writer, x: Instruction) -> None:
     *inputs, _ = w.sources(x)
     result = inputs[0].like(0)
     for row in range(8):
-        if int(x.operands[4], 0) >> row & 1:
+        if int(x.operands[4]) >> row & 1:
             a, b, c = (y if row >> 2 - i & 1 else ~y for i, y in enumerate(inputs))
             result |= a & b & c
     w.write(x.operands[0], result)
@@ -143,7 +145,7 @@ def _permute(w: Writer, x: Instruction) -> None:
         raise UnsupportedError
     low, high, picks = (y.to(64) for y in w.sources(x))
     both, result = high << 32 | low, low.like(0)
-    known = int(x.operands[3].rstrip("U"), 0) if x.operands[3][0].isdigit() else None
+    known = int(x.operands[3]) if x.operands[3].isdecimal() else None
     for place in range(4):
         if known is not None and not known >> 4 * place & 8:
             byte = both >> 8 * (known >> 4 * place & 7)
@@ -209,9 +211,10 @@ def _dot_of_halves(w: Writer, x: Instruction) -> None:
 @rule("setp", "set")
 def _compare(w: Writer, x: Instruction) -> None:
     name, logic = x.modifiers[-1], x.among(*LOGIC)
+    (relation,) = filter(_RELATION.fullmatch, x.modifiers)
     a, b, *rest = w.sources(x, name, name, "pred")
     lanes = (floats.lanes_of(w, y, name) if floats.is_float(name) else [y] for y in (a, b))
-    tests = [y.compare(x.modifiers[0], z) for y, z in zip(*lanes, strict=True)]
+    tests = [y.compare(relation, z) for y, z in zip(*lanes, strict=True)]
     targets = x.operands[0].split("|")
     tests += [~tests[0]] * (len(targets) - len(tests))
     tests = [LOGIC[logic](test, *rest) if logic else test for test in tests]

@@ -19,7 +19,7 @@ class Code:
 
     def new_name(self) -> str:
         self._count += 1
-        return f"t{self._count}"
+        return f"t.{self._count}"  # Our own names have a point, which none in PTX has.
 
     def value(self, text: str, bits: int, kind: str) -> Value:
         name = "%" + self.new_name()

@@ -26,26 +26,25 @@ def _type_of(x: Instruction) -> str:
     return next(y for y in reversed(x.modifiers) if _TYPE.fullmatch(y))
 
 
-def _unchecked(w: Writer, x: Instruction, operand: str) -> str | None:
+def _unchecked(w: Writer, x: Instruction, operand: str, size: int) -> str | None:
     """A pointer to what needs no check: a parameter by its name, or the runtime's own memory."""
     base, offset = split_address(operand)
+    if base not in w.variables or w.variables[base].space != "param":
+        return None if w.unit.layout else w.address(operand, space_of(x)).pointer()
+    if not 0 <= offset <= w.variables[base].size - size:
+        raise UnsupportedError(f"{x.name} outside its parameter")
     if base in w.own_parameters:
         return w.code.offset(w.special("parameters").pointer(), w.own_parameters[base][0] + offset)
-    if base in w.variables and w.variables[base].space == "param":
-        return w.code.offset(f'%"{base}"', offset)
-    return None if w.unit.layout else w.address(operand, space_of(x)).pointer()
+    return w.code.offset(f'%"{base}"', offset)
 
 
 @rule("ld", "ldu")
 def _load(w: Writer, x: Instruction) -> None:
     name, targets = _type_of(x), items_of(x.operands[0])
     bits = bits_of(name)
-    if not (pointer := _unchecked(w, x, x.operands[1])):
-        access = (
-            w.site(x.name, "reads"),
-            w.address(x.operands[1], space_of(x)),
-            len(targets) * bits // 8,
-        )
+    size = len(targets) * bits // 8
+    if not (pointer := _unchecked(w, x, x.operands[1], size)):
+        access = w.site(x.name, "reads"), w.address(x.operands[1], space_of(x)), size
         if x.among(*_STRONG):
             pointer = w.runtime("strong_access", *access, True, False, True, returns=True).pointer()
         else:
@@ -64,9 +63,10 @@ def _store(w: Writer, x: Instruction) -> None:
         for index, value in enumerate(values):
             w.code.store(w.code.offset(pointer, index * value.bits // 8), value)
 
-    if pointer := _unchecked(w, x, x.operands[0]):
+    size = len(values) * values[0].bits // 8
+    if pointer := _unchecked(w, x, x.operands[0], size):
         return put(pointer)
-    site, size = w.site(x.name, "writes"), len(values) * values[0].bits // 8
+    site = w.site(x.name, "writes")
     access = site, w.address(x.operands[0], space_of(x)), size
     if x.among(*_RELEASING):
         w.runtime("fence", site)

@@ -83,10 +83,10 @@ class Writer:
     def __init__(self, unit: Unit, function: Function, line: Line | None) -> None:
         self.unit, self.function, self.line = unit, function, line
         self.code = Code(unit.declarations)
-        self.thread = Value(self.code, "%thread", 64, "u")
+        self.thread = Value(self.code, "%.thread", 64, "u")
         self.flow = Flow(function)
         self.stored = self.flow.stored
-        self.carry = "%carry"
+        self.carry = "%.carry"
         self.own_parameters = parameter_offsets(function) if function.is_kernel else {}
         self.variables = {x.name: x for x in (*function.parameters, function.result) if x}
         self.variables |= function.variables
@@ -94,7 +94,7 @@ class Writer:
 
     def read(self, operand: str, type_name: str) -> Value:
         bits, kind = bits_of(type_name), kind_of(type_name)
-        if operand[0] == "!":
+        if operand[0] == "!" and type_name == "pred":
             return ~self.read(operand[1:], type_name)
         if operand[0] in "-0123456789":
             return self.code.constant(literal_bits(operand, type_name), bits, kind)
@@ -129,7 +129,7 @@ class Writer:
         self.unit.special.add(name)
         if name in SPECIAL_REGISTERS:
             return self.code.load(
-                self.code.offset("%registers", 8 * SPECIAL_REGISTERS.index(name)), 64
+                self.code.offset("%.registers", 8 * SPECIAL_REGISTERS.index(name)), 64
             )
         if name.startswith("lanemask_"):
             own = self.code.constant(1, 64) << self.special("laneid")
@@ -192,14 +192,14 @@ class Writer:
 
     def word(self, index: int) -> str:
         """A pointer to one of the thread's words."""
-        return self.code.offset("%registers", 8 * (len(SPECIAL_REGISTERS) + index))
+        return self.code.offset("%.registers", 8 * (len(SPECIAL_REGISTERS) + index))
 
 
 def split_address(operand: str) -> tuple[str, int]:
     found = _ADDRESS.fullmatch(operand)
     if not found:
         raise UnsupportedError(f"the address {operand}")
-    return found[1], int(found[2].lstrip("+"), 0) if found[2] else 0
+    return found[1], int(found[2].lstrip("+")) if found[2] else 0
 
 
 def space_of(x: Instruction) -> str | None:
