@@ -1,6 +1,7 @@
 """`check` on bare kernels, and on host functions that launch them."""
 
 import json
+import os
 import re
 import shutil
 
@@ -246,6 +247,9 @@ def test_what_cannot_be_checked_does_not_pass(change, status, words, tmp_path):
         ("--size 99999x99999x1", "too large"),
         ("--block 0", "is not like 256 or 16x16"),
         ("--grid __import__('os')", "cannot work out"),
+        ("--grid 9**9**9", "9 ** 9 ** 9 is unknown"),
+        ("--shared 0-1", "not a count of bytes"),
+        ("--shared 1,2", "should be one number"),
         ("--kernel other", "it has tiled"),
         ("--kernel a;b", "is not a name"),
         ("--role width=N", "has no parameter width"),
@@ -270,6 +274,48 @@ def test_the_command_prints_lines_as_a_compiler_does_and_json(encoding, tmp_path
     assert cli.run(["check", str(path), "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert (report["status"], report["findings"][0]["line"]) == (1, 8)
+
+
+@pytest.mark.parametrize("settings", [{"block": "2000x2000"}, {"shared": 2**50}], ids=str)
+def test_a_launch_far_past_the_limits_is_only_illegal(settings):
+    report = matmill.check(KERNELS / "naive.cu", size=8, **settings)
+    assert [x.kind for x in report.errors] == ["illegal-launch"], report
+
+
+def test_the_limits_hold_for_sizes_in_the_source(tmp_path):
+    text = changed("naive", "int M, int N, int K, ", "", "__global__", "#define K N\n__global__")
+    assert "is too large" in check_text(text, tmp_path, defines={"M": 10**6, "N": 10**6}).obstacle
+    text = "__device__ char big[1 << 27];" + changed("naive", "sum = 0", "sum = big[row]")
+    assert "take 128 MiB" in check_text(text, tmp_path, memory_limit="64MiB").obstacle
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no such names")
+@pytest.mark.parametrize("kernel", ["naive", pytest.param("launch", marks=needs_host_code)])
+def test_names_and_macros_stay_text(kernel, tmp_path, monkeypatch):
+    name = "-a $(touch ran) `touch ran`;'é\\n,\n"
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / name).mkdir()
+    (header := folder / "naive.h").write_text(changed("naive", "sum +=", "sum ="))
+    (tmp_path / f"{name}.cu").write_text("""#include <naive.h>
+        static_assert(sizeof(WORDS) == sizeof("$(touch ran), -DX"));
+        void launch(int M, int N, int K, const float* A, const float* B, float* C) {
+          naive<<<1, dim3(8, 8)>>>(M, N, K, 1, A, K, B, N, 0, C, N);
+        }""")
+    defines = {"END": "\\", "WORDS": '"$(touch ran), -DX"'}
+    report = matmill.check(f"{name}.cu", kernel=kernel, size=8, includes=name, defines=defines)
+    assert [(x.line, header.samefile(x.file)) for x in report.errors] == [(8, True)], report
+    assert not list(tmp_path.rglob("ran"))
+    with pytest.raises(ValueError, match="double quote"):
+        matmill.check(header.rename('a"b.cu'))
+    with pytest.raises(ValueError, match="is not like NAME"):
+        matmill.check(f"{name}.cu", defines="X=1\r#error")
+
+
+@needs_host_code
+def test_no_shell_sees_an_odd_temporary_folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "$x").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    assert "set TMPDIR" in matmill.check(EXAMPLES / "rectangle_right.cu").obstacle
 
 
 def test_a_check_that_takes_too_long_says_so():

@@ -81,6 +81,8 @@ def check_file(
             b"\xfe\xff",
         ):
             raise ValueError(f"{each} is not text: name the .cu file")
+        if '"' in (whole := os.path.abspath(each)):
+            raise ValueError(f"{whole}: NVIDIA's assembler takes no path with a double quote in it")
     for each in settings.includes:
         os.listdir(each)
     report, is_done = Report(), False

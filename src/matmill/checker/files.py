@@ -22,7 +22,7 @@ from matmill.checker.log import Log
 from matmill.checker.products.model import C, Product
 from matmill.checker.products.verdicts import Pointer, Result
 from matmill.checker.report import CompileError, NoProductError, ObstacleError
-from matmill.checker.settings import Settings, Size
+from matmill.checker.settings import Settings, Size, is_count
 from matmill.errors import DeviceError
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
@@ -82,9 +82,8 @@ def _base_name(name: str) -> str:
 def _build(source: Source, settings: Settings, folder: Path) -> Build:
     for_debugging = with_nvrtc_apart if settings.uses_gpu and on_gpu.usable_gpu() else with_nvrtc
     try:
-        return Build(
-            for_debugging(source, settings), functools.partial(with_nvrtc, source, settings)
-        )
+        optimised = functools.partial(with_nvrtc, source, settings)
+        return Build(for_debugging(source, settings), optimised, settings.memory_limit)
     except CompileError:
         if not can_build_host_code():
             raise
@@ -127,7 +126,7 @@ def _check_each(callees: Iterable[Callee], source: Source, settings: Settings, l
         constants |= {
             name: int(x)
             for name, _, x in (y.partition("=") for y in settings.defines)
-            if x.isdecimal() and int(x)
+            if is_count(x)
         }
         try:
             right = check_claim(callee, constants, settings, log)

@@ -28,6 +28,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": max,
 }
 _MOST_ELEMENTS = 1 << 28
+_LONGEST_ARITHMETIC = 200  # This bounds its depth, and the size of every number on the way.
+_STRAY = re.compile(r"[^\w\s+\-*/%(),.]")
 
 
 class Size(NamedTuple):
@@ -71,7 +73,7 @@ def evaluate(text: str, names: Mapping[str, int]) -> list[int]:
 
     def value(node: ast.expr) -> Any:
         match node:
-            case ast.Constant(value=int(number)):
+            case ast.Constant(value=int(number)) if not isinstance(number, bool):
                 return Fraction(number)
             case ast.Name(id=name) if name in names:
                 return Fraction(names[name])
@@ -82,21 +84,40 @@ def evaluate(text: str, names: Mapping[str, int]) -> list[int]:
         raise SyntaxError(f"{ast.unparse(node)} is unknown")
 
     try:
+        if len(text) > _LONGEST_ARITHMETIC:
+            raise SyntaxError(f"it has over {_LONGEST_ARITHMETIC} characters")
+        if stray := _STRAY.search(text):
+            raise SyntaxError(f"{stray[0]!r} is unknown")
         tree = ast.parse(text.strip(), mode="eval").body
-        return [
-            math.floor(value(x)) for x in (tree.elts if isinstance(tree, ast.Tuple) else [tree])
-        ]
-    except (SyntaxError, TypeError, ZeroDivisionError, RecursionError) as error:
+        parts = tree.elts if isinstance(tree, ast.Tuple) and tree.elts else [tree]
+        values = [math.floor(value(x)) for x in parts]
+        if max(map(abs, values)) >= 2**63:
+            raise OverflowError("it does not fit in 64 bits")
+    except (SyntaxError, TypeError, ArithmeticError, RecursionError) as error:
+        why = "it divides by zero" if isinstance(error, ZeroDivisionError) else error.args[0]
         raise ValueError(
-            f"cannot work out {text!r} ({error.args[0]}): use {', '.join(names)}, whole numbers, "
-            "+ - * /, ceil, floor, min and max"
+            f"cannot work out {text[:_LONGEST_ARITHMETIC]!r} ({why}): use {', '.join(names)}, "
+            "whole numbers, + - * /, ceil, floor, min and max"
         ) from None
+    return values
+
+
+def evaluate_one(text: str, names: Mapping[str, int]) -> int:
+    value, *more = evaluate(text, names)
+    if more:
+        raise ValueError(f"{text!r} should be one number")
+    return value
+
+
+def is_count(text: str) -> bool:
+    """Whether it is a positive whole number that 64 bits hold."""
+    return bool(re.fullmatch(r"[0-9]{1,18}", text) and int(text))
 
 
 def _numbers(given: Any, what: str, counts: Sequence[int], example: str) -> list[int]:
     text = "x".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
-    parts = re.split(r"\s*[x×,X]\s*", text.strip())
-    if len(parts) not in counts or not all(x.isascii() and x.isdecimal() and int(x) for x in parts):
+    parts = [x.strip() for x in re.split("[x×,X]", text)]
+    if len(parts) not in counts or not all(map(is_count, parts)):
         raise ValueError(f"the {what} {text!r} is not like {example}")
     return list(map(int, parts))
 
@@ -106,8 +127,12 @@ def _size(given: Any) -> Size:
         given, "size", (1, 3, 4), "64x32x48, which is MxKxN, or 10x4x4x4 for a batch"
     )
     *batch, m, k, n = numbers * 3 if len(numbers) == 1 else numbers
-    size = Size(m, k, n, *batch)
-    if size.batch * max(m * k, k * n, m * n) > _MOST_ELEMENTS:
+    return within_limit(Size(m, k, n, *batch))
+
+
+def within_limit(size: Size) -> Size:
+    m, k, n, batch = size
+    if batch * max(m * k, k * n, m * n) > _MOST_ELEMENTS:
         raise ValueError(
             f"the size {size} is too large: a matrix may have {_MOST_ELEMENTS:,} elements"
         )
@@ -159,7 +184,7 @@ def parse_settings(
     ):
         raise ValueError(f"the kernel {kernel!r} is not a name such as gemm or 'gemm<float,32>'")
     for define in (defined := tuple(map(str, _listed(defines)))):
-        if not re.fullmatch(r"[A-Za-z_]\w*(=[^\n]*)?", define):
+        if not re.fullmatch(r"[A-Za-z_]\w*(=[^\n\r\0]*)?", define):
             raise ValueError(f"the macro {define!r} is not like NAME or NAME=VALUE")
     if not timeout > 0:
         raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")

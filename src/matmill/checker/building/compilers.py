@@ -116,17 +116,18 @@ def with_nvcc(
             "--kernel"
         )
     # nvcc hands its arguments to a shell, so the user's names and macros go by links and files.
+    if re.search(r'[$`"\\]', str(folder)):
+        raise ObstacleError(f"nvcc cannot work in {folder}: set TMPDIR to a plainer folder")
     folder.mkdir()
     unit, macros, links = folder / "unit.cu", folder / "macros.h", dict[str, str]()
     defines = (x[2:].partition("=") for x in _options(source, settings) if x[:2] == "-D")
-    macros.write_text(
-        "".join(f"#define {name} {x if given else 1}\n" for name, given, x in defines)
-    )
+    # The empty line ends a value that ends in a backslash.
+    lines = (f"#define {name} {x if given else 1}\n\n" for name, given, x in defines)
+    macros.write_bytes(os.fsencode("".join(lines)))
     for index, option in enumerate(x for x in _options(source, settings) if x[:2] == "-I"):
         (link := folder / f"include{index}").symlink_to(option[2:])
         links[str(link)] = option[2:]
-    quoted = source.path.replace("\\", "\\\\").replace('"', '\\"')
-    text = f'#line 1 "{quoted}"\n{source.text}\n'
+    text = f'#line 1 "{_escaped(source.path)}"\n{source.text}\n'
     if epilogue:
         text = f'#define main users_main\n{text}#undef main\n#line 1 "{PRELUDE}"\n{epilogue}\n'
     unit.write_bytes(os.fsencode(text))
@@ -164,8 +165,13 @@ def with_nvcc(
     (ptx,), (cubin,) = folder.glob("*.ptx"), folder.glob("*.cubin")
     text = os.fsdecode(ptx.read_bytes())
     for ours, theirs in links.items():
-        text = text.replace(f'"{ours}/', f'"{theirs}/')
+        text = text.replace(f'"{ours}/', f'"{_escaped(theirs)}/')
     return DeviceCode(text, cubin.read_bytes()), folder / "unit.o"
+
+
+def _escaped(path: str) -> str:
+    """For a string in C or PTX."""
+    return re.sub(r'[\\"\n\r]', lambda found: f"\\{ord(found[0]):03o}", path)
 
 
 def run_compiler(*arguments: Sequence[str], renamed: Mapping[str, str] | None = None) -> None:

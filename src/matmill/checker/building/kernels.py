@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from matmill.checker.building.compilers import DeviceCode, is_users
 from matmill.checker.building.debug_info import DebugInfo
+from matmill.errors import format_bytes
 from matmill.runtime.emulator.executables import executable
 from matmill.runtime.emulator.machine import Buffer, Executable
 from matmill.runtime.emulator.translator.layout import module_variables
@@ -16,10 +17,17 @@ from matmill.runtime.emulator.translator.ptx import Instruction, Line, parse
 class Build:
     """`optimised` compiles the same file for a real card."""
 
-    def __init__(self, code: DeviceCode, optimised: Callable[[str], DeviceCode]) -> None:
+    def __init__(
+        self, code: DeviceCode, optimised: Callable[[str], DeviceCode], memory_limit: int
+    ) -> None:
         self.ptx, self.optimised = code.ptx, optimised
         self.module = parse(code.ptx)
-        self.variables = {name: Buffer.of(x) for name, x in module_variables(self.module).items()}
+        variables = module_variables(self.module)
+        if (size := sum(x.size for x in variables.values())) > memory_limit:
+            raise MemoryError(
+                f"its __device__ variables take {format_bytes(size)}: see --memory-limit"
+            )
+        self.variables = {name: Buffer.of(x) for name, x in variables.items()}
         symbols = [name for name, x in self.module.functions.items() if x.is_kernel]
         self.debug_info = DebugInfo(code.cubin) if symbols else None
         self.kernels = {symbol: UserKernel(self, symbol) for symbol in symbols}

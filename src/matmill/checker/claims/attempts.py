@@ -29,7 +29,7 @@ from matmill.checker.products.model import (
 )
 from matmill.checker.products.verdicts import Pointer, Result
 from matmill.checker.report import Finding
-from matmill.checker.settings import Size, evaluate
+from matmill.checker.settings import Size, evaluate_one, within_limit
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
 
@@ -152,6 +152,7 @@ class Operands:
 def make_operands(
     callee: Callee, convention: Convention, size: Size, *, is_hard: bool = False, padding: int = 0
 ) -> Operands:
+    within_limit(size)  # It may come from a macro.
     a, b, c = (x.dtype for x in convention.operands)
     assert a is not None and b is not None and c is not None  # noqa: PT018
     first, second, third = (x.name for x in convention.operands)
@@ -168,7 +169,7 @@ def make_operands(
             PITCHES[which]: product.pitch(which),
             STRIDES[which]: product.matrix_stride(which),
         }
-    values: dict[Field, float] = {x: evaluate(text, names)[0] for x, text in convention.numbers}
+    values: dict[Field, float] = {x: evaluate_one(text, names) for x, text in convention.numbers}
     buffers, pointers = [], []
     others = [x for x in callee.signature.fields if x.is_pointer and x not in convention.operands]
     for which, each in enumerate([*convention.operands, *others]):

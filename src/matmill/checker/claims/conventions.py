@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from matmill.checker.building.debug_info import Field, Signature
 from matmill.checker.products.model import LAYOUTS, A, B, C, Layout
 from matmill.checker.report import CompileError, NoProductError
-from matmill.checker.settings import Settings, Size, evaluate
+from matmill.checker.settings import Settings, Size, evaluate_one
 
 PITCHES = "lda", "ldb", "ldc"
 STRIDES = "stride_a", "stride_b", "stride_c"
@@ -36,7 +36,7 @@ class Convention:
     def allowed(self, size: Size) -> Size:
         """The nearest that it can describe."""
         names = size.names | ({} if self.gives("batch") else {"batch": 1})
-        names |= {name: evaluate(text, names)[0] for name, text in self.ties}
+        names |= {name: evaluate_one(text, names) for name, text in self.ties}
         return Size(*names.values())
 
     @property

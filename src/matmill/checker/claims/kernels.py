@@ -22,7 +22,7 @@ from matmill.checker.claims.conventions import Convention
 from matmill.checker.launches import HANGS, Launch, Runner, cloned, refusal, times
 from matmill.checker.products.model import A, B, C, Values, best_fit
 from matmill.checker.report import CompileError
-from matmill.checker.settings import Settings, Size, evaluate
+from matmill.checker.settings import Settings, Size, evaluate, evaluate_one
 from matmill.runtime.emulator import CARD
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer, Dim3
@@ -56,13 +56,15 @@ class BareKernel:
         return Buffer.new(name, _FIRST_ADDRESS + self._count * _APART, size)
 
     def launch(self, arguments: Sequence[bytes], size: Size) -> Launch:
-        names = size.names | {name: evaluate(role, size.names)[0] for name, role in self.names}
+        names = size.names | {name: evaluate_one(role, size.names) for name, role in self.names}
         across, down, deep, *more = *evaluate(self.grid, names), 1, 1
         if len(more) > 2 or min(across, down, deep) < 0:
             raise CompileError(f"the grid {self.grid!r} is not up to three counts of blocks")
         x = self.kernel.executable.translation
         usual = CARD.shared_bytes - x.static_shared_bytes if x.dynamic.name else 0
-        shared = evaluate(self.shared, names)[0] if self.shared else usual
+        shared = evaluate_one(self.shared, names) if self.shared else usual
+        if shared < 0:
+            raise CompileError(f"the shared memory {self.shared!r} is not a count of bytes")
         return Launch(self.kernel, (across, down, deep), self.threads, shared, tuple(arguments))
 
     def launches(
@@ -126,6 +128,8 @@ def first_block(
     launch = replace(
         replace(callee, grid="1").launch(operands.arguments, size), blocks=(_FAR, _FAR, 1)
     )
+    if refusal(replace(launch, blocks=callee.kernel.executable.cluster)):
+        return (False, 0, 0), 1, ["1"]  # It may be too large to run, and a call will say why.
     before, pointers = cloned(operands.buffers), operands.pointers
     callee.runner.longest_block = longest_block(size)
     variables = cloned(callee.kernel.build.variables.values())

@@ -29,7 +29,7 @@ def build_with_nvcc(
         return with_nvcc(source, settings, folder / f"unit{next(_folders)}", epilogue, architecture)
 
     code, host = compiled()
-    return Build(code, lambda architecture: compiled(architecture)[0]), host
+    return Build(code, lambda architecture: compiled(architecture)[0], settings.memory_limit), host
 
 
 def build_program(
