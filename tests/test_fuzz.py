@@ -227,23 +227,27 @@ FLAG_PIECES = [
 ]
 
 
-def random_arithmetic(r, depth):
-    """With its exact value."""
+def random_arithmetic(r, depth, is_exact=False):
+    """With its value: C's, except inside ceil."""
     if not depth or r.random() < 0.2:
         word = r.choice([*NAMES, str(r.randint(1, 99))])
         return word, Fraction(NAMES.get(word, word))
-    (a, x), (b, y) = random_arithmetic(r, depth - 1), random_arithmetic(r, depth - 1)
+    is_ceiling = r.random() < 0.2
+    (a, x), (b, y) = (random_arithmetic(r, depth - 1, is_exact or is_ceiling) for _ in "ab")
+    if is_ceiling:
+        return (f"ceil({a}/{b})", Fraction(-(-x // y))) if y else ("0", Fraction(0))
     forms = {"({}+{})": x + y, "({} - {})": x - y, "({}*{})": x * y, "min({},{})": min(x, y)}
-    forms |= {"({}/{})": x / y, "ceil({}/{})": -(-x // y), "({}%{})": x % y} if y else {}
+    forms |= {"({}/{})": x / y if is_exact else int(x / y), "({}%{})": x % y} if y else {}
     form = r.choice(list(forms))
     return form.format(a, b), Fraction(forms[form])
 
 
-def test_a_grid_has_its_exact_value():
+def test_a_grid_has_its_value():
+    assert evaluate("(N+15)/16*((M+15)/16)", {"M": 40, "N": 40}) == [9]
     for r in cases(1000):
         texts, values = zip(*(random_arithmetic(r, 2) for _ in range(r.randint(1, 3))), strict=True)
         grid = parse_settings(grid=",".join(texts)).grid
-        assert evaluate(grid, NAMES) == list(map(math.floor, values)), grid
+        assert evaluate(grid, NAMES) == list(values), grid
 
 
 def test_a_mutated_grid_is_arithmetic_or_refused():

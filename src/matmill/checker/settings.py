@@ -69,18 +69,21 @@ class Settings:
 
 
 def evaluate(text: str, names: Mapping[str, int]) -> list[int]:
-    """Arithmetic with commas between. Each value is rounded down at the end, as C would."""
+    """Arithmetic with commas between. `/` rounds as in C, except inside ceil or floor."""
 
-    def value(node: ast.expr) -> Any:
+    def value(node: ast.expr, is_exact: bool = False) -> Any:
         match node:
             case ast.Constant(value=int(number)) if not isinstance(number, bool):
                 return Fraction(number)
             case ast.Name(id=name) if name in names:
                 return Fraction(names[name])
             case ast.BinOp() if type(node.op) in _OPERATORS:
-                return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+                sides = value(node.left, is_exact), value(node.right, is_exact)
+                result = _OPERATORS[type(node.op)](*sides)
+                return Fraction(result if is_exact else int(result))
             case ast.Call(func=ast.Name(id=name)) if name in _FUNCTIONS:
-                return Fraction(_FUNCTIONS[name](*map(value, node.args)))
+                is_exact |= name in ("ceil", "floor")
+                return Fraction(_FUNCTIONS[name](*(value(x, is_exact) for x in node.args)))
         raise SyntaxError(f"{ast.unparse(node)} is unknown")
 
     try:
@@ -90,7 +93,7 @@ def evaluate(text: str, names: Mapping[str, int]) -> list[int]:
             raise SyntaxError(f"{stray[0]!r} is unknown")
         tree = ast.parse(text.strip(), mode="eval").body
         parts = tree.elts if isinstance(tree, ast.Tuple) and tree.elts else [tree]
-        values = [math.floor(value(x)) for x in parts]
+        values = [int(value(x)) for x in parts]
         if max(map(abs, values)) >= 2**63:
             raise OverflowError("it does not fit in 64 bits")
     except (SyntaxError, TypeError, ArithmeticError, RecursionError) as error:
