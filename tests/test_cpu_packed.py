@@ -56,6 +56,7 @@ def test_one_wide_value_anywhere_is_seen():
 
 @pytest.mark.parametrize("dtype", ["bool", "int32", "float16", "complex64"])
 def test_batches_in_panels_with_k_in_parts(dtype, monkeypatch):
+    monkeypatch.setattr(packed, "_panels", packed._panels.__wrapped__)
     monkeypatch.setattr(packed, "_LONGEST_K", 64)
     monkeypatch.setattr(packed, "_MOST_SCRATCH", 20_000)
     a, b = random_values((3, 1, 50, 150), dtype), random_values((2, 150, 70), dtype, 1)

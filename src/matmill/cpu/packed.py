@@ -6,26 +6,25 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from matmill.arrays.numpy_arrays import address_of, without_repeats
+from matmill.arrays.numpy_arrays import without_repeats
 from matmill.cpu import compiler, lanes, rates
-from matmill.cpu.compiled import CompiledStrategy, KernelWork, threads_for
-from matmill.cpu.kernel import NOTHING_PINNED, CpuKernel
+from matmill.cpu.compiled import CompiledStrategy, KernelWork
+from matmill.cpu.kernel import CpuKernel
 from matmill.cpu.lanes import INSTRUCTION_SETS, InstructionSet, Lanes
 from matmill.cpu.layouts import Array, problem_of, views
+from matmill.cpu.passes import Arithmetic, multiply
 from matmill.dtypes import FLOAT32, HALVES, DType, accumulator, is_device_dtype, is_integer
 from matmill.panels import OUT, A, B, Panels
 from matmill.problem import Problem, ceil_div, round_up
-from matmill.runtime.cpu import share_out, this_cpu
 from matmill.strategy import UnsuitableError
 
 _LONGEST_K = 1 << 15  # A longer one is summed in parts of this, so that a panel stays small.
 _LEAST_SCRATCH, _MOST_SCRATCH = 1 << 20, 28 << 20  # malloc reuses a block of up to 32 MiB.
 _SHORTEST_TRIANGLE_K = 512  # Below it, mirroring costs what is saved.
-_CACHE_LINE = 64
-_SIGN_BITS = 0x80808080
 
 Range = tuple[int, int]
 
@@ -84,21 +83,18 @@ class CpuPacked(CompiledStrategy):
             if self.instructions
             else compiler.instruction_sets_here()[0]
         )
-        p = problem_of(a, b, dtype, out, modulus)
-        if not (is_lower or dtype.kind == "c"):  # Swapping complex operands would change the bits.
-            p = p.folded()
+        # Swapping complex operands would change the bits.
+        p = _arranged(problem_of(a, b, dtype, out, modulus), not (is_lower or dtype.kind == "c"))
         a, b, out = views(p, a, b, out)
-        chosen = _lanes_for(dtype, modulus, isa, _type_range(a.dtype), _type_range(b.dtype))
         ranges = _type_range(a.dtype), _type_range(b.dtype)
-        if (
-            dtype.kind in "iu"
-            and not modulus
-            and chosen is not _lanes_for(dtype, 0, isa, (0, 0), (0, 0))
-        ):
+        chosen = _lanes_for(dtype, modulus, isa, *ranges)
+        if chosen is not _lanes_for(dtype, modulus, isa, (0, 0), (0, 0)):
             ranges = _value_range(a), _value_range(b)
-            chosen = _lanes_for(dtype, 0, isa, *ranges)
-        product = _Product(isa, chosen, chosen is lanes.BYTES and ranges[0][0] < 0, dtype)
-        panels = product.panels(p)
+            chosen = _lanes_for(dtype, modulus, isa, *ranges)
+        product = _Product(
+            Arithmetic(isa, chosen, chosen is lanes.BYTES and ranges[0][0] < 0), dtype
+        )
+        panels = _panels(p, isa, chosen)
         for _, along_k in itertools.groupby(panels, lambda panel: panel[0][:-1]):
             starts = [start for start, _ in along_k]
             target = out[panels.index(OUT, starts[0])]
@@ -108,6 +104,12 @@ class CpuPacked(CompiledStrategy):
                 product.sum_terms(terms, target, is_lower=is_lower and not below)
 
 
+@functools.lru_cache(1024)
+def _arranged(p: Problem, folds: bool) -> Problem:
+    return p.folded() if folds else p
+
+
+@functools.cache
 def _type_range(dtype: DType) -> Range:
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
@@ -149,42 +151,41 @@ def _lanes_for(dtype: DType, modulus: int, isa: InstructionSet, a: Range, b: Ran
     return lanes.WIDENED_INTS if fits(a, 32) and fits(b, 32) else lanes.LONGS
 
 
-@dataclass(frozen=True)
-class _Product:
-    isa: InstructionSet
-    lanes: Lanes
-    flips: bool  # A's bytes are signed, and the instruction takes them as unsigned.
+@functools.lru_cache(1024)
+def _panels(p: Problem, isa: InstructionSet, chosen: Lanes) -> Panels:
+    rows, cols = isa.rows, isa.cols(chosen)
+    size = chosen.word.itemsize / chosen.per_word * (8 if p.dtype.kind == "c" else 1)
+
+    def footprint(panels: Panels) -> float:
+        (*a_batch, m, k), (*b_batch, _, n) = panels.shape(A), panels.shape(B)
+        lines = math.prod(a_batch) * round_up(m, rows) + math.prod(b_batch) * round_up(n, cols)
+        *batch, _, _ = result = panels.shape(OUT)
+        has_sums = panels.cuts_k or p.dtype.kind == "c"
+        sums = 2 * math.prod(result) * accumulator(p.dtype).itemsize * has_sums
+        return lines * round_up(k, chosen.per_word) * size + sums + 48 * math.prod(batch)
+
+    whole = Panels.of(p)
+    panels = Panels(whole.sizes, (*whole.steps[:-1], min(p.k, _LONGEST_K)), whole.axes)
+    budget = min(max(_LEAST_SCRATCH, 2 * p.stored_bytes), _MOST_SCRATCH)
+    return panels.within(budget, footprint, (1, 1, 0), (rows, cols, math.inf))
+
+
+class _Product(NamedTuple):
+    arithmetic: Arithmetic
     dtype: DType
-
-    def panels(self, p: Problem) -> Panels:
-        rows, cols = self.isa.rows, self.isa.cols(self.lanes)
-        size = self.lanes.word.itemsize / self.lanes.per_word * (8 if p.dtype.kind == "c" else 1)
-
-        def footprint(panels: Panels) -> float:
-            (*a_batch, m, k), (*b_batch, _, n) = panels.shape(A), panels.shape(B)
-            lines = math.prod(a_batch) * round_up(m, rows) + math.prod(b_batch) * round_up(n, cols)
-            *batch, _, _ = result = panels.shape(OUT)
-            has_sums = panels.cuts_k or p.dtype.kind == "c"
-            sums = 2 * math.prod(result) * accumulator(p.dtype).itemsize * has_sums
-            return lines * round_up(k, self.lanes.per_word) * size + sums + 48 * math.prod(batch)
-
-        whole = Panels.of(p)
-        panels = Panels(whole.sizes, (*whole.steps[:-1], min(p.k, _LONGEST_K)), whole.axes)
-        budget = min(max(_LEAST_SCRATCH, 2 * p.stored_bytes), _MOST_SCRATCH)
-        return panels.within(budget, footprint, (1, 1, 0), (rows, cols, math.inf))
 
     def sum_terms(self, terms: list[tuple[Array, Array]], out: Array, *, is_lower: bool) -> None:
         if len(terms) == 1 and self.dtype.kind != "c":
             a, b = map(self._readable, terms[0])
-            return self._multiply(a, b, out, is_lower)
-        dtype = FLOAT32 if self.dtype in HALVES else self.dtype
+            return multiply(self.arithmetic, a, b, out, is_lower)
+        dtype, chosen = FLOAT32 if self.dtype in HALVES else self.dtype, self.arithmetic.lanes
         total, term = np.zeros(out.shape, dtype), np.zeros(out.shape, dtype)
         for a, b in terms:
             if dtype.kind == "c":
-                self._multiply(*_as_real(a, b, dtype), term.view(self.lanes.word), False)
+                multiply(self.arithmetic, *_as_real(a, b, dtype), term.view(chosen.word), False)
             else:
-                self._multiply(self._readable(a), self._readable(b), term, is_lower)
-            (np.bitwise_xor if self.lanes is lanes.ODD_BITS else np.add)(total, term, out=total)
+                multiply(self.arithmetic, self._readable(a), self._readable(b), term, is_lower)
+            (np.bitwise_xor if chosen is lanes.ODD_BITS else np.add)(total, term, out=total)
         out[...] = total
         return None
 
@@ -193,99 +194,6 @@ class _Product:
         is_widened = x.dtype in HALVES and self.dtype == FLOAT32
         is_kept = x.dtype == self.dtype or (is_integer(x.dtype) and is_integer(self.dtype))
         return x if is_kept or is_widened else x.astype(self.dtype)
-
-    def _multiply(self, a: Array, b: Array, out: Array, is_lower: bool) -> None:
-        chosen, (*batch, m, n) = self.lanes, out.shape
-        rows, cols, words = (
-            self.isa.rows,
-            self.isa.cols(chosen),
-            ceil_div(a.shape[-1], chosen.per_word),
-        )
-        each_a, each_b = round_up(m, rows) * words, round_up(n, cols) * words
-        a_bytes, b_bytes = (
-            round_up(math.prod(x.shape[:-2]) * each * chosen.word.itemsize, _CACHE_LINE)
-            for x, each in ((a, each_a), (b, each_b))
-        )
-        scratch = np.empty(a_bytes + b_bytes + _CACHE_LINE, np.uint8)
-        x = scratch[-address_of(scratch) % _CACHE_LINE :]
-        y, flip = x[a_bytes:], _SIGN_BITS * self.flips
-        seconds = rates.micro_kernel_seconds(math.prod(batch), m, n, words, chosen, self.isa)
-        threads = threads_for(seconds, this_cpu())
-        packers = threads_for(rates.memory_seconds(a_bytes + b_bytes, 1), this_cpu())
-        _in_parts([self._packing(a, x, rows, flip), self._packing(b.mT, y, cols, 0)], packers)
-
-        is_long = out.itemsize == 8 and chosen.per_word < 32 and chosen.word.kind == "i"
-        total = np.dtype(np.int64) if is_long else chosen.word
-        high, wide = _block(
-            math.prod(batch), m, n, rows, cols, lanes.BLOCK_BYTES // total.itemsize, threads
-        )
-        starts = np.broadcast_arrays(
-            *(
-                each * np.arange(math.prod(z.shape[:-2])).reshape(z.shape[:-2])
-                for z, each in ((a, each_a), (b, each_b))
-            ),
-            _starts(out),
-        )
-        steps = (step // out.itemsize for step in out.strides[-2:])
-        layout = np.concatenate(
-            [[m, n, words, *steps, high, wide, flip, is_lower], np.stack(starts, -1).ravel()]
-        )
-        stored = np.dtype(f"u{out.itemsize}") if is_integer(out.dtype) else out.dtype
-        kernel = CpuKernel(
-            f"packed.{chosen.name}",
-            chosen.word,
-            chosen.word,
-            total,
-            stored,
-            instructions=self.isa.name,
-        )
-        blocks = math.prod(batch) * ceil_div(m, high) * ceil_div(n, wide)
-        _in_parts([(kernel, (x, y, out, layout), blocks)], threads)
-
-    def _packing(self, x: Array, packed: Array, width: int, flip: int) -> _Part:
-        word, steps = self.lanes.word, (step // x.itemsize for step in x.strides[-2:])
-        pinned = NOTHING_PINNED._replace(n=width)
-        kernel = CpuKernel(
-            f"pack.{self.lanes.name}", x.dtype, word, word, word, pinned, self.isa.name
-        )
-        starts, layout = _starts(x), np.array([*x.shape[-2:], *steps, flip], np.int64)
-        return kernel, (x, starts, packed, layout), starts.size * ceil_div(x.shape[-2], width)
-
-
-_Part = tuple[CpuKernel, tuple[Array, Array, Array, Array], int]  # With its items of work.
-
-
-def _in_parts(parts: list[_Part], threads: int) -> None:
-    """Threads are woken once for them all."""
-    entries = [compiler.load(kernel) for kernel, _, _ in parts]
-
-    def work(start: int, stop: int) -> None:
-        for entry, (_, arrays, items) in zip(entries, parts, strict=True):
-            first, second, third, layout = map(address_of, arrays)
-            entry(first, second, third, layout, start * items // most, stop * items // most)
-
-    most = max(items for _, _, items in parts)
-    share_out(work, most, threads)
-
-
-def _starts(x: Array) -> Array:
-    """Where each matrix begins, in elements."""
-    axes = zip(x.shape[:-2], x.strides[:-2], strict=True)
-    offsets = (np.arange(size, dtype=np.int64) * (step // x.itemsize) for size, step in axes)
-    return np.asarray(functools.reduce(np.add.outer, offsets))
-
-
-def _block(count: int, m: int, n: int, rows: int, cols: int, widest: int, threads: int) -> Range:
-    """As large as leaves each thread several."""
-    high, wide = lanes.BLOCK_ROWS, widest
-    while threads > 1 and count * ceil_div(m, high) * ceil_div(n, wide) < 6 * threads:
-        if high > 4 * rows and (high >= wide or wide == cols):
-            high //= 2
-        elif wide > cols:
-            wide //= 2
-        else:
-            break
-    return high, wide
 
 
 def _as_real(a: Array, b: Array, dtype: DType) -> tuple[Array, Array]:
