@@ -226,3 +226,19 @@ def test_an_outlier_costs_a_large_split_only_its_cells(target, dtype, request):
     request.getfixturevalue("without_fallback")
     cells = np.isnan(target.multiply(a, b))[::256, ::256]
     assert (cells == (np.arange(6)[:, None] == 1) | (np.arange(6) == 5)).all()
+
+
+@on(*ONE_EACH)
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("step", [1e-20, 1e-6, 1e-3])
+def test_a_small_complex_part_keeps_its_digits(target, dtype, step):
+    """As complex-step differentiation needs, of all the elements or of one."""
+    a, b = (abs(x).astype(dtype) for x in random_operands(20, 64, 24, dtype))
+    eps = np.finfo(dtype).eps
+    for where in (..., (3, 5)):
+        x = a.copy()
+        x.imag[where] = step * a.real[where]
+        expected = x.imag.astype(np.longdouble) @ b.real.astype(np.longdouble)
+        np.testing.assert_allclose(target.multiply(x, b).imag, expected, rtol=16 * eps)
+        turned = target.multiply(b.T.copy(), 1j * x.T.copy(order="C"))
+        np.testing.assert_allclose(-turned.real, expected.T, rtol=16 * eps)

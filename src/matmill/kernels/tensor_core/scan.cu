@@ -6,7 +6,8 @@
 
 constexpr int GROUP = 16, DEPTH = 16 / parts_of<Result>;
 static_assert(THREADS == GROUP * GROUP);
-constexpr float SLACK = 1.002f;  // For this file's own roundings, and those of the guard.
+constexpr float SLACK = 1.002f;      // For this file's own roundings, and those of the guard.
+constexpr float MOST_LOPSIDED = 32;  // Of a complex line's two parts.
 
 // A magnitude as the leading word of a float64 holds it. The least float is taken for a zero.
 INLINE uint32 leading_word(double x) { return __double2hiint(x) & 0x7fffffff; }
@@ -22,13 +23,16 @@ INLINE float relative(uint32 word, int exponent) {
   return __int_as_float(larger(int(word) - (exponent - 127 << 20), 0) << 3);
 }
 
-struct Norms {
+struct alignas(32) Norms {
   int exponent = 0, nonzeros = 0;  // The largest, with a float64's bias.
   float sum = 0, squares = 0;      // Of magnitudes, over 2^exponent.
+  float reals = 0, imags = 0;      // The same sum for each part.
+  int nonzero_parts = 0;           // A bit for each.
 
   INLINE void raise_to(int other) {
     const float factor = relative(exponent << 20, larger(exponent, other));
     exponent = larger(exponent, other), sum *= factor, squares *= factor * factor;
+    reals *= factor, imags *= factor;
   }
 
   INLINE void see(const Result (&values)[DEPTH]) {
@@ -44,12 +48,20 @@ struct Norms {
       const float y = is_complex<Result> ? relative(leading_word(imag), exponent) : 0;
       sum += is_complex<Result> ? sqrtf(x * x + y * y) : x, squares += x * x + y * y;
       nonzeros += is_nonzero(real) || is_nonzero(imag);
+      if constexpr (is_complex<Result>)
+        reals += x, imags += y, nonzero_parts |= is_nonzero(real) | is_nonzero(imag) << 1;
     }
   }
 
   INLINE void join(Norms other) {
     raise_to(other.exponent), other.raise_to(exponent);
     sum += other.sum, squares += other.squares, nonzeros += other.nonzeros;
+    reals += other.reals, imags += other.imags, nonzero_parts |= other.nonzero_parts;
+  }
+
+  // The parts share one scale, so a far smaller one would lose its digits, as in 1 + 1e-20i.
+  INLINE bool is_lopsided() const {
+    return nonzero_parts == 3 && MOST_LOPSIDED * fminf(reals, imags) < fmaxf(reals, imags);
   }
 
   INLINE LineScale scale(const Packing& packing, int k) const {
@@ -61,7 +73,7 @@ struct Norms {
     const int up = smaller(exponent_of(packing.longest_norm / (SLACK * sqrtf(squares))), BITS - 2);
     const int scaling = up - (exponent - 1023);
     // A lone element must pass through exactly, as in A @ I.
-    if (nonzeros == 1 || exponent == 2047 || scaling < -REACH || scaling > REACH)
+    if (nonzeros == 1 || is_lopsided() || exponent == 2047 || scaling < -REACH || scaling > REACH)
       return {0, 0, __int_as_float(0x7f800000), 0};
     // Typical magnitudes become 48 to 96.
     const int shift = larger(up + exponent_of(squares / sum / 48), 12);
@@ -92,8 +104,8 @@ INLINE void scan_group(Source source, int64 group, int lines, const Strides& str
           source.load_if(line < lines && k + i * GROUP < p.k, line, k + i * GROUP)[0]);
     norms.see(values);
   }
-  __shared__ Vector<int, 4> parts[GROUP][GROUP];
-  parts[lane][mine] = bit_cast<Vector<int, 4>>(norms);
+  __shared__ Vector<int, 8> parts[GROUP][GROUP];
+  parts[lane][mine] = bit_cast<Vector<int, 8>>(norms);
   __syncthreads();
   if (lane > 0 || line >= lines) return;
   for (int i = 1; i < GROUP; ++i) norms.join(bit_cast<Norms>(parts[i][mine]));
