@@ -225,3 +225,44 @@ def test_a_transformer_agrees(eager):
     assert len(eager) >= 11
     matmill.disable()
     torch.testing.assert_close(ours, step(layer), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_parameters_and_subclasses(device):
+    script = f"""
+        import torch, matmill
+        class Kind(torch.Tensor): pass
+        matmill.enable()
+        for dtype, side in ((torch.int64, 170), (torch.float32, 2048)):
+            a = torch.ones(side, side, dtype=dtype, device="{device}")
+            weight = torch.nn.Parameter(a, requires_grad=dtype.is_floating_point)
+            out = a.new_empty(0).as_subclass(Kind)
+            results = a @ weight, a @ a.as_subclass(Kind), torch.mm(a, a, out=out)
+            print([(type(x).__name__, bool((x == side).all())) for x in results], len(out) == side)
+    """
+    line = "[('Tensor', True), ('Kind', True), ('Kind', True)] True"
+    assert output_of(python_process(script)).splitlines() == [line] * 2
+
+
+def test_a_compiled_function_that_falls_back_to_eager_code(taken):
+    def walk(x):
+        for _ in range(2):
+            print(end="")  # A graph break in a loop.
+            x = x @ x
+        return x
+
+    identity = torch.eye(300, dtype=torch.int32)
+    assert torch.equal(torch.compile(walk, backend="eager")(identity), identity)
+    assert taken == [torch.int32] * 2
+
+
+def test_what_pytorch_takes_or_refuses_it_still_does(taken):
+    a = torch.ones(170, 170, dtype=torch.int8)
+    for scaling in ({"alpha": 300}, {"beta": -129}, {"alpha": 1e30}):
+        with pytest.raises(RuntimeError, match="overflow"):
+            torch.addmm(a, a, a, **scaling)
+    nested = torch.nested.nested_tensor([a[:2, :2].long(), a[:3, :3].long()])
+    assert [int(x[0, 0]) for x in torch.bmm(nested, nested).unbind()] == [2, 3]
+    x = torch.ones(170, 170, dtype=torch.int64)
+    assert (torch.addmm(x[0], x.clone(), x.clone(), out=x) == 171).all()
+    assert taken == [torch.int64]

@@ -289,3 +289,40 @@ def test_a_batch_that_is_innermost_is_packed(target):
     )
     result = matmill.einsum(text, *(target.put(x).array for x in operands), **target.options)
     assert_like_numpy(result, text, operands)
+
+
+def test_a_compiled_one_takes_any_size(torch):
+    def step(library, x):
+        y = library.einsum("bij,jk,k->bki", x, w, w[0])
+        return library.tensordot(y, x, ([0, 2], [0, 1])) + library.einsum("bij->j", x)
+
+    w = torch.randn(3, 2)
+    compiled = torch.compile(
+        lambda x: step(matmill, x), backend="aot_eager", dynamic=True, fullgraph=True
+    )
+    for size in range(4, 20):  # More than Dynamo would compile again.
+        x = torch.randn(size, size + 20, 3)
+        torch.testing.assert_close(compiled(x), step(torch, x), atol=1e-2, rtol=1e-4)
+
+
+@pytest.mark.parametrize("text", ["i,j->", "i,i,j,j->"])
+def test_objects_that_are_summed_to_scalars(text):
+    for x in (np.array([1, 2**70], object), np.array([3], object)):
+        operands = [x] * (text.count(",") + 1)
+        assert matmill.einsum(text, *operands) == np.einsum(text, *operands)
+
+
+def test_each_operand_is_cast_by_itself():
+    assert matmill.einsum("i,i", np.ones(2, "i2"), np.ones(2, "u2"), dtype="f4") == 2
+    assert matmill.einsum("i,i", np.ones(2, "u8"), np.ones(2, "i8"), overflow="raise") == 2
+    with pytest.raises(TypeError, match="ArrayType"):
+        matmill.einsum("i,i", [1.0], [1.0], out=np.float64(0))
+
+
+@pytest.mark.parametrize("text", ["ii", "ij->i", "ij->ji"])
+def test_a_complex_infinity_is_summed_and_copied_as_it_is(text):
+    x = np.array([[np.inf + 0j, 0], [1, 2]], np.complex64)
+    expected = np.einsum(text, x)
+    for out in (None, np.empty_like(expected)):
+        result = matmill.einsum(text, x, out=out)
+        assert (result.dtype, result.tolist()) == (expected.dtype, expected.tolist())

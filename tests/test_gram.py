@@ -165,3 +165,19 @@ def test_a_conjugate_takes_no_memory(torch):
     assert torch.cuda.max_memory_allocated() - before < a.nbytes
     results = matmill.matmul_each([a[:9].mH, a[:9].mT], b[:9])
     torch.testing.assert_close(results, [a[:9].mH @ b[:9], a[:9].mT @ b[:9]])
+
+
+@on(CPU, EMULATOR, CUDA)
+def test_a_triangle_with_a_modulus_or_an_overflow_check(target):
+    x = random_values((130, 260), "int64", bits=12)
+    x[0, 0] = 2**30  # Its bound passes 64 bits, though its product does not.
+    a, true = target.put(x).array, x @ x.T
+    for options, expected in (({"modulus": 1009}, true % 1009), ({"overflow": "raise"}, true)):
+        result = target.call(matmill.matmul, a, a.T, **options)
+        np.testing.assert_array_equal(to_numpy(result), expected)
+
+
+def test_a_hermitian_product_into_objects(torch):
+    x = torch.tensor([[1 + 2j, 3 - 1j], [2j, 4]])
+    result = matmill.matmul(x.mH, x, out=np.empty((2, 2), object))
+    assert result.tolist() == (x.mH @ x).tolist()

@@ -220,3 +220,24 @@ def test_large_members_of_a_list_share_a_launch(target, dtype, monkeypatch):
     for result, pair in zip(matmill.matmul_each(a, b, device=target.device), pairs, strict=True):
         assert_product(to_numpy(result), *pair)
     assert [x.kernel.name for x in launches] == ["fused"]
+
+
+def test_it_is_mapped_under_forward_mode_and_over_nothing(torch):
+    a, b, ends = torch.randn(5, 3), torch.randn(3, 3, 2), torch.tensor([2, 2, 5])
+
+    def ours(x):
+        return matmill.grouped_matmul(x, b, ends)
+
+    def theirs(x):
+        return torch.cat([x[:2] @ b[0], x[2:] @ b[2]])
+
+    hessians = (torch.func.hessian(lambda x, f=f: f(x).square().sum())(a) for f in (ours, theirs))
+    torch.testing.assert_close(*hessians)
+    assert torch.func.vmap(ours)(a.expand(0, 5, 3)).shape == (0, 5, 2)
+
+
+@on(EMULATOR, CUDA)
+def test_offsets_within_out_are_refused(target):
+    a, b, out = (target.put(np.full(x, 2)).array for x in ((2, 2), (2, 2, 2), (2, 2)))
+    with pytest.raises(ValueError, match="would overwrite offsets"):
+        target.call(matmill.grouped_matmul, a, b, out[0], out)

@@ -12,6 +12,7 @@ from support import (
     laid_out,
     on,
     random_operands,
+    random_values,
     to_numpy,
 )
 
@@ -91,3 +92,39 @@ def test_bad_input():
         matmill.matmul(a, a, batch_invariant=True, strategy="numpy")
     with pytest.raises(TypeError, match="True or False"):
         matmill.matmul(a, a, batch_invariant="no")
+
+
+@on(CPU, EMULATOR, CUDA)
+def test_contractions_and_chains(target):
+    a, b, c = (random_values(x, "float32") for x in ((64, 16, 16), (16, 16, 8), (8, 8)))
+
+    def results(x):
+        x, y, z = (target.put(each).array for each in (x, b, c))
+        options = {**target.options, "batch_invariant": True}
+        yield matmill.einsum("mij,jin->mn", x, y, **options)
+        yield matmill.tensordot(x, y, **options)
+        yield matmill.einsum("mi,ij,jk->mk", x[:, 0], y[0], z, **options)
+        yield matmill.multi_dot([x[:, 0], y[0], z], **options)
+
+    for part in (a[:2], a[:1], np.asfortranarray(a)):
+        for whole, other in zip(results(a), results(part), strict=True):
+            assert_same_bits(to_numpy(whole)[: len(part)], to_numpy(other))
+
+
+@on(CPU, EMULATOR, CUDA)
+def test_complex_scaling(target):
+    a, b = random_operands(50, 8, 1, "complex128")
+    old = random_values((50, 1), "complex128", 2)
+    options = {"alpha": 0.3 + 0.7j, "beta": 0.1 - 0.9j}
+    whole = target.multiply(a, b, old, batch_invariant=True, **options)
+    assert_product(whole, a, b, old, **options)
+    for row in map(slice, range(20), range(1, 21)):
+        one = target.multiply(a[row], b, old[row], batch_invariant=True, **options)
+        assert_same_bits(whole[row], one)
+
+
+@on(EMULATOR)
+def test_too_little_memory_is_refused_in_its_own_words(target):
+    a, b = (laid_out(x, "odd") for x in random_operands(3, 39_999, 2, "float16"))
+    with pytest.raises(ValueError, match=r"batch_invariant=True cannot run this: .* scratch"):
+        target.multiply(a, b, batch_invariant=True, memory_limit=65536)

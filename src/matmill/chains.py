@@ -71,7 +71,10 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     factors[-1] = factors[-1][:, None] if has_column else factors[-1]
     rows, cols = math.prod(shapes[0][-2:-1]), math.prod(shapes[-1][1:][-1:])
     sides = [rows, *(shape[-1] for shape in shapes[:-1]), cols]
-    cuts = _cheapest_cuts(sides, [shape[:-2] for shape in shapes])
+    if options.get("batch_invariant"):  # From left to right, whatever the rows and the batch.
+        cuts = {(0, stop): stop - 1 for stop in range(2, len(factors) + 1)}
+    else:
+        cuts = _cheapest_cuts(sides, [shape[:-2] for shape in shapes])
     *earlier, (_, last_cut, _) = _steps(cuts, 0, len(factors))
     runs = dict(enumerate(factors))  # Each run's product, by its first factor.
     inner = _inner_options(out, options)

@@ -236,6 +236,11 @@ def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[Kernel
             return _cheapest(known, cost)
         except ValueError:  # This one needs no scratch at all.
             known = [_UNSPLIT_GENERAL]
+    if forced and problem.structure.is_invariant:
+        try:
+            return cost(forced)
+        except UnsuitableError as reason:
+            raise ValueError(f"batch_invariant=True cannot run this: {reason}") from None
     return _cheapest(known if forced is None else [forced], cost)
 
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -43,9 +44,11 @@ def dtype_of(array: Any) -> DType:
 
 
 def shape_of(x: Any) -> Shape:
-    """In plain numbers, which fixes any that a tracer holds as symbols."""
+    """In plain numbers, except for those that a compiler holds as symbols."""
+    if is_known(shape := tuple(x.shape)):
+        return shape
     try:
-        return tuple(map(int, x.shape))
+        return tuple([int(n) if isinstance(n, Real) or is_tensor(n) else n for n in shape])
     except ValueError:
         raise ValueError(f"the shape {x.shape} is not known: call compute_chunk_sizes()") from None
 
@@ -53,7 +56,13 @@ def shape_of(x: Any) -> Shape:
 def strides_of(x: Any) -> Shape | None:
     """In any unit. None where the library has no views, or does not show them."""
     strides = x.stride() if is_tensor(x) else getattr(x, "strides", None)
-    return tuple(map(int, strides)) if isinstance(strides, tuple) else None
+    is_shown = isinstance(strides, tuple) and is_known(shape_of(x)) and is_known(strides)
+    return strides if is_shown else None
+
+
+def is_known(sizes: Iterable[Any]) -> bool:
+    """Whether none is a symbol. Those cannot be hashed, and comparing them would fix them."""
+    return set(map(type, sizes)) <= {int}
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:

@@ -88,3 +88,8 @@ def keys_below(key: str) -> Any:
 def redispatcher(operator: Any) -> Any:
     """`operator.redispatch`, with no Python frame round it."""
     return operator._handle.redispatch_boxed
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Its own frame only. `torch.compiler.disable` would add 2 µs to each call."""
+    _find("_dynamo.eval_frame.skip_code")(function.__code__)

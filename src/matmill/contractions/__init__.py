@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from matmill.api import MatmulOptions, single_out, split_options
-from matmill.arrays.operations import as_array, on_stream, shape_of
+from matmill.arrays.operations import as_array, is_known, on_stream, shape_of
 from matmill.contractions import subscripts as parsing
 from matmill.contractions.evaluation import evaluate
 from matmill.frameworks import check_meaning
@@ -34,7 +34,8 @@ def einsum(
             from left to right, and a path from `numpy.einsum_path` is followed.
     """
     text, given = parsing.split_arguments((subscripts, *operands))
-    options.setdefault("casting", "safe")
+    if options.get("overflow") != "raise" and options.get("modulus") is None:  # They lose nothing.
+        options.setdefault("casting", "safe")
     arrays = _as_arrays(given, options)
     return _contract(
         text, arrays, single_out(out), parsing.hashable(optimize), *split_options(out, options)
@@ -76,9 +77,13 @@ def contract(
 ) -> Any:
     for array in arrays:
         check_meaning(array)
-    if out is not None and not hasattr(out, "shape"):
+    if out is not None and (isinstance(out, np.generic) or not hasattr(out, "shape")):
         raise TypeError(f"return arrays must be of ArrayType, and out is a {type(out).__name__}")
-    path = parsing.path_for(text, tuple(map(shape_of, arrays)), optimize)
+    shapes = tuple(map(shape_of, arrays))
+    are_known = all(map(is_known, shapes))
+    if not isinstance(optimize, tuple) and (options.is_invariant or not are_known):
+        optimize = False  # The cheapest order depends on the sizes.
+    path = (parsing.path_for if are_known else parsing.path_for.__wrapped__)(text, shapes, optimize)
     result = evaluate(path, arrays, out, scalars, options)
     return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
 

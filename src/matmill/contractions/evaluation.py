@@ -65,17 +65,19 @@ def evaluate(
         terms.append(_on_the_way(x, y, output + "".join(z.labels for z in terms), inner))
     else:
         (x,) = terms
-        is_bare = out is None and scalars is None and last.dtype == types[0] and not last.modulus
-        if is_bare and (
-            x.labels == output or sorted(x.labels) == sorted(output) or _has_sum(x.array, inner)
-        ):
-            return reshape(reduced(x, []).ordered(output), shape)
+        is_bare = scalars is None and last.dtype == types[0] and not last.modulus
+        if is_bare and (sorted(x.labels) == sorted(output) or _has_sum(x.array, inner)):
+            if out is None:
+                return reshape(reduced(x, []).ordered(output), shape)
+            if _is_complex_numpy(out) and _is_complex_numpy(x.array):
+                np.copyto(out, reshape(reduced(x, []).ordered(output), shape))
+                return out
         y = _ones_for(x, output)
     target = None if out is None else Term(reshape(out, tuple(n for n in shape if n != 1)), output)
     try:
         result = _contracted(x, y, output, with_scaling(last, scalars), scalars, target)
     except OverflowError as error:
-        raise _repositioned(error, pair(x.axes, y.axes, output), path) from None
+        raise _repositioned(error, pair(x.axes, y.axes, output, last.is_invariant), path) from None
     return reshape(result.ordered(output), shape) if out is None else out
 
 
@@ -90,7 +92,7 @@ def _options_for(
     common = common_dtype((*types, out) if out is not None and is_widened else types, is_exact)
     into = None if out is None else ArraySpec.dense((), out)
     for each in types:  # For the errors of each one's cast.
-        a, b = ArraySpec.dense((1,), each), ArraySpec.dense((1,), common)
+        a, b = (ArraySpec.dense((1,), x) for x in (each, common if options.dtype is None else each))
         dtype = make_request(a, b, into, options).dtype
     last = options.cast_to(dtype)
     if options.checks_overflow and dtype.kind in "iu" and not options.modulus:
@@ -114,7 +116,8 @@ def _simplified(array: Any, labels: str) -> Term:
 def _is_plain_float(array: Any, options: Options) -> bool:
     """Its library's own elementwise product is then right, and has no type to convert to."""
     is_asked = options.device or options.strategy or options.is_invariant
-    return not is_asked and (dtype := dtype_of(array)) == options.dtype and not is_integer(dtype)
+    is_kept = (dtype := dtype_of(array)) == options.dtype
+    return is_kept and not (is_asked or is_integer(dtype) or dtype.hasobject)
 
 
 def _has_sum(array: Any, options: Options) -> bool:
@@ -122,12 +125,17 @@ def _has_sum(array: Any, options: Options) -> bool:
     is_accurate = is_tensor(array) or (
         hasattr(array, "sum") and not isinstance(array, np.ndarray) and array.dtype.itemsize > 2
     )
-    return is_accurate and _is_plain_float(array, options)
+    return (is_accurate or _is_complex_numpy(array)) and _is_plain_float(array, options)
+
+
+def _is_complex_numpy(array: Any) -> bool:
+    """Multiplying it by ones would turn Inf + 0j into Inf + NaN·j."""
+    return type(array) is np.ndarray and array.dtype.kind == "c"
 
 
 def _ones_for(term: Term, kept: str) -> Term:
     summed = "".join(x for x in term.labels if x not in kept)
-    return Term(ones(term.array, term.axes.along(summed)[0]), summed)
+    return Term(ones(term.array, term.axes.sizes(summed)), summed)
 
 
 def _summed(term: Term, kept: str, options: Options) -> Term:
@@ -135,7 +143,12 @@ def _summed(term: Term, kept: str, options: Options) -> Term:
     if not axes:
         return term
     if _has_sum(term.array, options):
-        return Term(term.array.sum(axes), "".join(x for x in term.labels if x in kept))
+        array, labels = term.array, "".join(x for x in term.labels if x in kept)
+        if not _is_complex_numpy(array):
+            return Term(array.sum(axes), labels)
+        with np.errstate(all="ignore"):
+            wide = array.sum(axes, np.promote_types(array.dtype, complex))
+            return Term(np.asarray(wide, array.dtype), labels)
     return _on_the_way(term, _ones_for(term, kept), kept, options)
 
 
@@ -152,7 +165,7 @@ def _on_the_way(x: Term, y: Term, kept: str, options: Options) -> Term:
 def _contracted(
     x: Term, y: Term, kept: str, options: Options, scalars: Scalars = None, out: Term | None = None
 ) -> Term:
-    pairing = pair(x.axes, y.axes, kept)
+    pairing = pair(x.axes, y.axes, kept, options.is_invariant)
     if out:
         _multiply_into(x, y, pairing, out, scalars, options)
         return out

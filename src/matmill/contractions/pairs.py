@@ -6,7 +6,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from matmill.problem import Shape, dense_strides, joined_axes
+from matmill.arrays.operations import is_known
+from matmill.problem import Shape, joined_axes
 
 _SHORTEST_SIDE = 96  # A side this long is not worth a copy to lengthen: its rest joins the batch.
 
@@ -18,21 +19,22 @@ class Axes(NamedTuple):
     shape: Shape
     strides: Shape | None
 
-    def along(self, labels: str) -> tuple[Shape, Shape]:
-        strides, axes = (
-            self.strides or dense_strides(self.shape),
-            list(map(self.labels.index, labels)),
-        )
-        return tuple(self.shape[i] for i in axes), tuple(strides[i] for i in axes)
+    def sizes(self, labels: str) -> Shape:
+        return tuple(self.shape[self.labels.index(x)] for x in labels)
 
     def size(self, labels: str) -> int:
-        return math.prod(self.along(labels)[0])
+        return math.prod(self.sizes(labels))
 
     def is_one_axis(self, labels: str) -> bool:
-        return len(joined_axes(*self.along(labels))) == 1
+        if self.strides is None:
+            return labels in self.labels
+        steps = tuple(self.strides[self.labels.index(x)] for x in labels)
+        return len(joined_axes(self.sizes(labels), steps)) == 1
 
     def outermost_first(self, labels: str) -> str:
-        steps = dict(zip(labels, self.along(labels)[1], strict=True))
+        if self.strides is None:
+            return "".join(x for x in self.labels if x in labels)
+        steps = dict(zip(self.labels, self.strides, strict=True))
         return "".join(sorted(labels, key=lambda x: -abs(steps[x]) or -math.inf))
 
 
@@ -57,12 +59,19 @@ class Pairing(NamedTuple):
     batch_rank: int
 
 
-@functools.lru_cache(1024)
-def pair(a: Axes, b: Axes, kept: str) -> Pairing:
-    """Every label that only one of them has is among those `kept`."""
-    larger = a if a.size(a.labels) >= b.size(b.labels) else b
+def pair(a: Axes, b: Axes, kept: str, is_invariant: bool = False) -> Pairing:
+    """Every label that only one of them has is among those `kept`.
+
+    If it `is_invariant`, terms are summed in an order that no size or stride changes.
+    """
+    return (_kept_pairing if is_known(a.shape + b.shape) else _pairing)(a, b, kept, is_invariant)
+
+
+def _pairing(a: Axes, b: Axes, kept: str, is_invariant: bool) -> Pairing:
+    larger = b if is_known(a.shape + b.shape) and a.size(a.labels) < b.size(b.labels) else a
     shared = "".join(x for x in a.labels if x in b.labels)
-    k = larger.outermost_first("".join(x for x in shared if x not in kept))
+    k = "".join(x for x in shared if x not in kept)
+    k = k if is_invariant else larger.outermost_first(k)
     (a_outer, m), (b_outer, n) = _own_axes(a, b, k), _own_axes(b, a, k)
     batch = larger.outermost_first("".join(x for x in shared if x in kept)) + a_outer + b_outer
     sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))
@@ -73,15 +82,20 @@ def pair(a: Axes, b: Axes, kept: str) -> Pairing:
     )  # fmt: skip
 
 
+_kept_pairing = functools.lru_cache(1024)(_pairing)
+
+
 def _own_axes(x: Axes, other: Axes, k: str) -> tuple[str, str]:
     """Those that join the batch, and those that are a side of its matrices."""
     own = x.outermost_first("".join(label for label in x.labels if label not in other.labels))
+    if x.strides is None or not is_known(other.shape):
+        return "", own
     cut = next(i for i in range(len(own) + 1) if x.is_one_axis(own[i:]))
     # Each part reads the other operand again, which costs less than a copy if that is narrower.
     shortest = min(
         _SHORTEST_SIDE, other.size("".join(y for y in other.labels if y not in x.labels))
     )
-    is_view = x.strides is not None and x.is_one_axis(k) and x.size(own[cut:]) >= shortest
+    is_view = x.is_one_axis(k) and x.size(own[cut:]) >= shortest
     return (own[:cut], own[cut:]) if is_view else ("", own)
 
 
@@ -92,7 +106,7 @@ def _side(x: Axes, batch: str, rows: str, cols: str) -> Side:
     is_turned = is_copied and x.strides and x.outermost_first(rows + cols)[-1] in rows
     return Side(
         tuple(map(x.labels.index, own + rows + cols)),
-        leading + x.along(rows + cols)[0],
+        leading + x.sizes(rows + cols),
         (*leading, x.size(rows), x.size(cols)),
         is_copied,
         tuple(map(x.labels.index, own + cols + rows)) if is_turned else None,

@@ -45,9 +45,9 @@ def _spelt(labels: Any) -> str:
 
 
 def for_tensordot(a: Shape, b: Shape, axes: Any) -> str:
-    try:
-        first, second = (np.atleast_1d(x).tolist() for x in axes)
-    except TypeError:
+    if _is_several(axes):
+        first, second = ([operator.index(i) for i in (x if _is_several(x) else [x])] for x in axes)
+    else:
         count = operator.index(axes)
         first, second = list(range(-count, 0)), list(range(count))
     if len(a) + len(b) > len(_LETTERS):
@@ -71,6 +71,10 @@ def for_tensordot(a: Shape, b: Shape, axes: Any) -> str:
         right[j] = left[i]
     kept = [x for x in left + right if (x in left) != (x in right)]
     return f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
+
+
+def _is_several(x: Any) -> bool:
+    return hasattr(x, "__iter__") and getattr(x, "ndim", 1) > 0
 
 
 def hashable(optimize: Any) -> Any:

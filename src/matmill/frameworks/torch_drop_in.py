@@ -102,19 +102,25 @@ def _kernel(operator: Any, product: _Product, *, in_place: bool) -> Callable[...
                 return result
         return theirs(keys & below, *tensors, **settings)
 
+    torch_private.hide_from_dynamo(kernel)
     return kernel
 
 
+# Where a compiled function falls back to eager code, Dynamo would trace all that it calls.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _multiply(
     product: _Product, tensors: Any, in_place: bool, out: Any = None, alpha: Any = 1, beta: Any = 1
 ) -> Any:
     """None leaves it to PyTorch, which then also raises its own errors."""
+    if not _are_alike(tensors if out is None else (*tensors, out)):
+        return None
     *added, a, b = tensors
     shape = (*a.shape[:-1], *b.shape[-1:][: b.ndim - 1])
     if not _is_well_formed(product, tensors, out, shape) or (in_place and out.shape != shape):
         return None
-    if not a.is_complex() and (isinstance(alpha, complex) or isinstance(beta, complex)):
+    if not (_is_held(alpha, a.dtype) and _is_held(beta, a.dtype)):
         return None
+    a, b = _bare(a), _bare(b)
     a, beta = a.conj() if product.conjugates else a, beta if added else 0
     if a.dtype in _INTEGERS:
         is_large = a.numel() * (b.shape[-1] if b.ndim > 1 else 1) >= _FEWEST_CPU_MULTIPLICATIONS
@@ -137,22 +143,43 @@ def _multiply(
         out = a.new_empty(shape)
     elif out.shape != shape:
         _resize(out, shape)
-    _write(a, b, added[0] if beta else None, out, (alpha, beta), options)
+    target = _bare(out)
+    addend = None if not beta else target if added[0] is out else added[0]
+    _write(a, b, addend, target, (alpha, beta), options)
     return out
+
+
+def _bare(tensor: Any) -> Any:
+    """Whatever a subclass adds, such as being a parameter, has been seen to by now."""
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+
+
+def _are_alike(tensors: Any) -> bool:
+    """Dense, and of one type and device that matmill has."""
+    dtype, device = tensors[0].dtype, tensors[0].device
+    for x in tensors:
+        is_dense = x.layout is torch.strided and not (x.is_nested or x.is_neg() or has_names(x))
+        if not (is_dense and x.dtype is dtype and x.device == device):
+            return False
+    return dtype in _SUPPORTED and device.type in ("cpu", "cuda")
+
+
+def _is_held(scalar: Any, dtype: Any) -> bool:
+    """Whether PyTorch would convert alpha or beta to this type."""
+    if isinstance(scalar, complex) and not dtype.is_complex:
+        return False
+    if dtype is torch.bool or scalar in (0, 1):
+        return True
+    if dtype not in _INTEGERS:
+        return bool(abs(scalar) <= torch.finfo(dtype).max)
+    limits = torch.iinfo(dtype)
+    return bool((limits.min or -limits.max) <= scalar <= limits.max)
 
 
 def _is_well_formed(product: _Product, tensors: Any, out: Any, shape: tuple[int, ...]) -> bool:
     *added, a, b = tensors
-    if (
-        (a.ndim, b.ndim) != product.ranks
-        or a.dtype not in _SUPPORTED
-        or not (a.is_cuda or a.is_cpu)
-    ):
+    if (a.ndim, b.ndim) != product.ranks:
         return False
-    for x in tensors if out is None else (*tensors, out):
-        is_dense = x.layout is torch.strided and not (x.is_nested or x.is_neg() or has_names(x))
-        if not (is_dense and x.dtype is a.dtype and x.device == a.device):
-            return False
     if out is not None and (
         out.is_conj()
         or any(n > 1 and not step for n, step in zip(out.shape, out.stride(), strict=True))
@@ -212,12 +239,12 @@ def _write(
         result = multiply(out.new_empty(out.shape), None) if scaling[0] else torch.zeros_like(out)
         out.copy_(result if added is None else result | added)
         return
-    is_shared = any(
-        x.untyped_storage().data_ptr() == out.untyped_storage().data_ptr() for x in (a, b)
-    )
     if added is None or added is out:
         multiply(out, parse_scalars(*scaling, out))
-    elif is_shared:  # Filling it first would spoil an operand.
+    elif out.untyped_storage().data_ptr() in [
+        x.untyped_storage().data_ptr() for x in (a, b, added)
+    ]:
+        # Filling it first would spoil an input.
         out.copy_(multiply(out.new_empty(out.shape).copy_(added), parse_scalars(*scaling, out)))
     else:
         multiply(out.copy_(added), parse_scalars(*scaling, out))

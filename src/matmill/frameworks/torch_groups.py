@@ -32,7 +32,6 @@ _operator = torch.library.custom_op(
 )
 
 
-@_operator.register_fake  # type: ignore[untyped-decorator]
 def _trace(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
     x, y, ends = specs_on_one_device(a, b, offsets)
     request = grouped.grouped_request(x, y, ends, None, decode(options), ragged)
@@ -42,8 +41,6 @@ def _trace(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) 
 
 
 class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
         return _operator(a, b, offsets, alpha, options, ragged)
@@ -82,6 +79,18 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         return of_a, of_b, None, None, None, None
 
     @staticmethod
+    def vmap(info: Any, axes: Any, *arguments: Any) -> tuple[Any, int]:
+        """A launch for each member, since each may have offsets of its own."""
+        arrays = [
+            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(arguments[:3], axes, strict=False)
+        ]
+        if not info.batch_size:
+            one = _trace(*(x.new_empty(x.shape[1:]) for x in arrays), *arguments[3:])
+            return one.new_empty((0, *one.shape)), 0
+        return torch.stack([product(*x, *arguments[3:]) for x in zip(*arrays, strict=True)]), 0
+
+    @staticmethod
     def jvp(ctx: Any, of_a: Any, of_b: Any, *_: Any) -> Any:
         offsets, (*settings, dtype) = ctx.saved_tensors[2], ctx.settings
         return tangent(ctx, of_a, of_b, dtype, lambda x, y: product(x, y, offsets, *settings))
@@ -93,4 +102,5 @@ def product(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str)
     return _Differentiable.apply(a, b, offsets, alpha, options, ragged)
 
 
+_operator.register_fake(_trace)
 _operator.register_autograd(_Differentiable.backward, setup_context=_Differentiable.setup_context)

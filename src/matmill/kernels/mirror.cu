@@ -1,7 +1,7 @@
 // Copies a Gram product's lower triangle to its upper one, and conjugates it if it is Hermitian.
 //
 // Each square is transposed in shared memory, so that both its loads and its stores coalesce.
-#include "problem.cuh"
+#include "arithmetic.cuh"
 
 constexpr bool HERMITIAN = A_CONJUGATED != B_CONJUGATED;
 

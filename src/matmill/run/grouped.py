@@ -136,6 +136,8 @@ def run_grouped(
         spec = third.spec(signatures[2])
         if not spec.is_aligned:
             raise ValueError("grouped_matmul: offsets is misaligned: pass a copy")
+        if written and _overlap((offsets, out), signatures[2:]):
+            raise ValueError("grouped_matmul: out would overwrite offsets: pass a copy of them")
         where = _OFFSETS.pack(third.pointer(offsets), spec.strides[0] // spec.dtype.itemsize)
 
         def make(each: Request) -> Job:
@@ -149,6 +151,14 @@ def run_grouped(
         )
         job = CheckedJob(job, make, inspector)
     return job.run(a, b, out, scalars)
+
+
+def _overlap(arrays: Sequence[Any], signatures: Sequence[Signature]) -> bool:
+    (start, end), (other_start, other_end) = (
+        [x[0].pointer(array) + reach for reach in x[0].spec(x).extent]
+        for array, x in zip(arrays, signatures, strict=True)
+    )
+    return bool(start < other_end and other_start < end)
 
 
 @functools.lru_cache(1024)

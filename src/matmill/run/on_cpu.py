@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from matmill.arrays.numpy_arrays import address_of, without_repeats
 from matmill.cpu.compiled import CompiledStrategy
 from matmill.cpu.kernel import CpuKernel
 from matmill.cpu.residues import combine
-from matmill.dtypes import HALVES, accumulator, as_scalar, scaling_dtype
+from matmill.dtypes import HALVES, DType, accumulator, as_scalar, scaling_dtype
 from matmill.errors import DeviceError
 from matmill.options import Scalars
 from matmill.planner import Choice, choose_for_cpu, search_for_cpu
@@ -178,17 +178,31 @@ class CpuJob(Job):
             return combine(terms[: 1 + self.request.has_beta], modulus, value)
         dtype = scaling_dtype(self.request.dtype, self.request.out.dtype)
         value = value.astype(dtype, copy=False)
+        by_parts = dtype.kind == "c" and self.request.structure.is_invariant
+        times = _multiply_parts if by_parts else np.multiply
         if self.request.has_alpha:
-            value *= as_scalar(alpha, dtype)
+            for (piece,) in _pieces([value], dtype):
+                times(piece, as_scalar(alpha, dtype), piece)
             if dtype.kind == "c" and self.request.dtype.kind != "c":
                 value.imag = 0  # Not Inf · 0.
-        if self.request.has_beta:  # In buffered pieces, so that beta * out is never held whole.
-            flags: Any = ["external_loop", "buffered", "refs_ok", "zerosize_ok"]
-            access: Any = [["readwrite"], ["readonly"]]
-            with np.nditer([value, out], flags, access, [dtype] * 2, casting="unsafe") as pieces:
-                for new, old in pieces:
-                    new += as_scalar(beta, dtype) * old
+        if self.request.has_beta:
+            for new, old in _pieces([value, out], dtype):
+                new += times(as_scalar(beta, dtype), old, np.empty_like(old))
         return value
+
+
+def _pieces(arrays: list[Any], dtype: DType) -> Iterator[Any]:
+    """Buffered, so that no temporary is held whole. The first array may be written to."""
+    flags: Any = ["external_loop", "buffered", "refs_ok", "zerosize_ok"]
+    access: Any = [["readwrite"], ["readonly"]][: len(arrays)]
+    with np.nditer(arrays, flags, access, [dtype] * len(arrays), casting="unsafe") as pieces:
+        yield from pieces if len(arrays) > 1 else zip(pieces)
+
+
+def _multiply_parts(x: Any, y: Any, out: Any) -> Any:
+    """NumPy's own complex product rounds differently in its loops for short and long arrays."""
+    out.real, out.imag = x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real
+    return out
 
 
 def _conjugated(x: NDArray[Any]) -> NDArray[Any]:
