@@ -38,8 +38,9 @@ def taken(monkeypatch):
     monkeypatch.setattr(
         torch_drop_in, "_write", lambda a, *x: types.append(a.dtype) or write(a, *x)
     )
-    with matmill.enable():
-        yield types
+    matmill.enable()
+    yield types
+    matmill.disable()
 
 
 @pytest.fixture
@@ -266,3 +267,13 @@ def test_what_pytorch_takes_or_refuses_it_still_does(taken):
     x = torch.ones(170, 170, dtype=torch.int64)
     assert (torch.addmm(x[0], x.clone(), x.clone(), out=x) == 171).all()
     assert taken == [torch.int64]
+
+
+def test_blocks_may_overlap_as_they_do_in_threads():
+    x = torch.eye(3, dtype=torch.bool)
+    first, second = matmill.enable(), matmill.enable()
+    first.__exit__()
+    with second:
+        assert torch.equal(x @ x, x)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        x @ x

@@ -326,3 +326,33 @@ def test_a_complex_infinity_is_summed_and_copied_as_it_is(text):
     for out in (None, np.empty_like(expected)):
         result = matmill.einsum(text, x, out=out)
         assert (result.dtype, result.tolist()) == (expected.dtype, expected.tolist())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_keep_their_sizes_free(torch):
+    w, x = torch.randn(4, 3), torch.randn(7, 6, 4)
+    traced = torch.jit.trace(lambda y: matmill.einsum("bij,jk->bik", y, w), torch.ones(6, 3, 4))
+    torch.testing.assert_close(traced(x), x @ w)
+
+    class Chain(torch.nn.Module):
+        def forward(self, y):
+            return matmill.multi_dot([y, w, w.T])
+
+    rows = ({0: torch.export.Dim("rows")},)
+    exported = torch.export.export(Chain(), (torch.ones(12, 4),), dynamic_shapes=rows)
+    torch.testing.assert_close(exported.module()(x[0]), x[0] @ w @ w.T)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_it_is_linearized(torch):
+    w, x = torch.randn(4, 3), torch.randn(5, 4)
+    for product in (matmill.matmul, functools.partial(matmill.einsum, "ij,jk")):
+        _, linear = torch.func.linearize(lambda y, f=product: f(y, w), torch.ones(5, 4))
+        torch.testing.assert_close(linear(x), x @ w)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_out_may_be_a_numpy_matrix():
+    out = np.matrix([[0.0, 0]])
+    assert matmill.einsum("ij,jk->ik", np.ones((1, 2)), np.ones((2, 2)), out=out) is out
+    assert out.tolist() == [[2, 2]]

@@ -241,3 +241,15 @@ def test_offsets_within_out_are_refused(target):
     a, b, out = (target.put(np.full(x, 2)).array for x in ((2, 2), (2, 2, 2), (2, 2)))
     with pytest.raises(ValueError, match="would overwrite offsets"):
         target.call(matmill.grouped_matmul, a, b, out[0], out)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("emulator", marks=pytest.mark.emulator)])
+def test_gradients_when_invariant_or_mapped_over_nothing(torch, device):
+    a, ends = torch.ones(9, 8, dtype=torch.bfloat16), torch.tensor([4, 9])
+    b = torch.ones(2, 8, 4, dtype=torch.bfloat16, requires_grad=True)
+
+    def product(x):
+        return matmill.grouped_matmul(x, b, ends, batch_invariant=True, device=device)
+
+    assert torch.autograd.grad(product(a).sum(), b)[0][:, 0, 0].tolist() == [4, 5]
+    assert not torch.autograd.grad(torch.vmap(product)(a.expand(0, 9, 8)).sum(), b)[0].any()

@@ -128,3 +128,13 @@ def test_too_little_memory_is_refused_in_its_own_words(target):
     a, b = (laid_out(x, "odd") for x in random_operands(3, 39_999, 2, "float16"))
     with pytest.raises(ValueError, match=r"batch_invariant=True cannot run this: .* scratch"):
         target.multiply(a, b, batch_invariant=True, memory_limit=65536)
+
+
+def test_a_sum_over_the_axes_of_an_earlier_product():
+    x, u, v = (random_values(s, "float32") for s in ((50, 9, 14), (14, 9, 5), (14, 9, 5, 6)))
+    whole, *others = (
+        matmill.einsum("bji,ijk,ijkl->bl", part, u, v, batch_invariant=True)
+        for part in (x, x[:1], np.asfortranarray(x))
+    )
+    for other in others:
+        assert_same_bits(whole[: len(other)], other)

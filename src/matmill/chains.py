@@ -14,7 +14,7 @@ from numpy.linalg import LinAlgError
 from matmill.api import MatmulOptions, matmul, single_out
 from matmill.arrays import as_dtype
 from matmill.arrays.meaning import in_subclass
-from matmill.arrays.operations import as_array, dtype_of, identity, on_stream, ones
+from matmill.arrays.operations import as_array, dtype_of, identity, is_known, on_stream, ones
 from matmill.dtypes import DType, common_dtype, is_integer
 from matmill.planner import find_strategy
 from matmill.problem import Shape, broadcast
@@ -71,7 +71,7 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     factors[-1] = factors[-1][:, None] if has_column else factors[-1]
     rows, cols = math.prod(shapes[0][-2:-1]), math.prod(shapes[-1][1:][-1:])
     sides = [rows, *(shape[-1] for shape in shapes[:-1]), cols]
-    if options.get("batch_invariant"):  # From left to right, whatever the rows and the batch.
+    if options.get("batch_invariant") or not is_known(sides):  # Left to right, whatever the sizes.
         cuts = {(0, stop): stop - 1 for stop in range(2, len(factors) + 1)}
     else:
         cuts = _cheapest_cuts(sides, [shape[:-2] for shape in shapes])

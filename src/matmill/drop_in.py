@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from dataclasses import dataclass
+import threading
+
+_lock = threading.Lock()
+_holds: set[_Hold] = set()  # It is on while there is any, since blocks in threads may overlap.
 
 
-@dataclass(frozen=True)
-class _Enabled(contextlib.AbstractContextManager[None]):
-    was_enabled: bool
-
+class _Hold(contextlib.AbstractContextManager[None]):
     def __enter__(self) -> None:
         return None
 
     def __exit__(self, *error: object) -> None:
-        (enable if self.was_enabled else disable)()
+        with _lock:
+            _holds.discard(self)
+            _switch()
 
 
 def enable() -> contextlib.AbstractContextManager[None]:
@@ -25,10 +27,19 @@ def enable() -> contextlib.AbstractContextManager[None]:
     """
     from matmill.frameworks import torch_drop_in
 
-    return _Enabled(torch_drop_in.switch(on=True))
+    with _lock:
+        torch_drop_in.switch(on=True)
+        _holds.add(hold := _Hold())
+    return hold
 
 
 def disable() -> None:
     """Gives PyTorch its own products back."""
+    with _lock:
+        _holds.clear()
+        _switch()
+
+
+def _switch() -> None:
     if switchable := sys.modules.get("matmill.frameworks.torch_drop_in"):
-        switchable.switch(on=False)
+        switchable.switch(on=bool(_holds))

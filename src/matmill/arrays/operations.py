@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterable, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,7 @@ def shape_of(x: Any) -> Shape:
     if is_known(shape := tuple(x.shape)):
         return shape
     try:
-        return tuple([int(n) if isinstance(n, Real) or is_tensor(n) else n for n in shape])
+        return tuple([int(n) if isinstance(n, int | float | np.number) else n for n in shape])
     except ValueError:
         raise ValueError(f"the shape {x.shape} is not known: call compute_chunk_sizes()") from None
 

@@ -33,7 +33,8 @@ _gpu_count = functools.cache(torch.cuda.device_count)
 def needs_gradient(array: Any) -> bool:
     if array.requires_grad and torch.is_grad_enabled():
         return True
-    return is_in_forward_mode() and forward_ad.unpack_dual(array).tangent is not None
+    has_tangents = is_in_forward_mode() and torch_private.are_tangents_carried()
+    return has_tangents and forward_ad.unpack_dual(array).tangent is not None
 
 
 class TorchLibrary(Library):

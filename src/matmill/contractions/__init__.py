@@ -84,8 +84,11 @@ def contract(
     if not isinstance(optimize, tuple) and (options.is_invariant or not are_known):
         optimize = False  # The cheapest order depends on the sizes.
     path = (parsing.path_for if are_known else parsing.path_for.__wrapped__)(text, shapes, optimize)
-    result = evaluate(path, arrays, out, scalars, options)
-    return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
+    if out is not None:  # A `numpy.matrix` cannot be reshaped freely.
+        evaluate(path, arrays, out.A if isinstance(out, np.matrix) else out, scalars, options)
+        return out
+    result = evaluate(path, arrays, None, scalars, options)
+    return result[()] if type(result) is np.ndarray and not result.ndim else result
 
 
 def _contract_traced(*arguments: Any) -> Any:

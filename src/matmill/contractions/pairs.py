@@ -71,7 +71,7 @@ def _pairing(a: Axes, b: Axes, kept: str, is_invariant: bool) -> Pairing:
     larger = b if is_known(a.shape + b.shape) and a.size(a.labels) < b.size(b.labels) else a
     shared = "".join(x for x in a.labels if x in b.labels)
     k = "".join(x for x in shared if x not in kept)
-    k = k if is_invariant else larger.outermost_first(k)
+    k = "".join(sorted(k)) if is_invariant else larger.outermost_first(k)
     (a_outer, m), (b_outer, n) = _own_axes(a, b, k), _own_axes(b, a, k)
     batch = larger.outermost_first("".join(x for x in shared if x in kept)) + a_outer + b_outer
     sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))

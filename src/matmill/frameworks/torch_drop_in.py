@@ -7,7 +7,6 @@ composite functions such as `einsum` have done their work by then, and mean what
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,28 +52,24 @@ _PRODUCTS = {
     "addmv": _Product((2, 1), adds=True),  # PyTorch's `mv` calls this.
 }
 
-_lock = threading.Lock()
 _library: Any = None
 _retired: list[Any] = []
 
 
-def switch(on: bool) -> bool:
-    """Returns whether it was on."""
+def switch(on: bool) -> None:
+    """For one thread at a time."""
     global _library
-    with _lock:
-        was_on = _library is not None
-        if on and not was_on:
-            library_of(torch.empty(0))
-            _library = torch.library.Library("aten", "IMPL")
-            for operator, kernel in _kernels():
-                _library.impl(operator, kernel, _KEY, with_keyset=True)
-        elif was_on and not on:
-            # Another thread may be waiting for the interpreter inside one of them.
-            if keep := getattr(torch.library, "get_kernel", None):  # From PyTorch 2.9.
-                _retired.extend(keep(operator, _KEY) for operator, _ in _kernels())
-            torch_private.destroy_library(_library)
-            _library = None
-        return was_on
+    if on and _library is None:
+        library_of(torch.empty(0))
+        _library = torch.library.Library("aten", "IMPL")
+        for operator, kernel in _kernels():
+            _library.impl(operator, kernel, _KEY, with_keyset=True)
+    elif _library is not None and not on:
+        # Another thread may be waiting for the interpreter inside one of them.
+        if keep := getattr(torch.library, "get_kernel", None):  # From PyTorch 2.9.
+            _retired.extend(keep(operator, _KEY) for operator, _ in _kernels())
+        torch_private.destroy_library(_library)
+        _library = None
 
 
 @functools.cache

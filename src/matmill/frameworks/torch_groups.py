@@ -87,7 +87,8 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         ]
         if not info.batch_size:
             one = _trace(*(x.new_empty(x.shape[1:]) for x in arrays), *arguments[3:])
-            return one.new_empty((0, *one.shape)), 0
+            nothing = (arrays[0].sum() + arrays[1].sum()).to(one.dtype)  # It carries gradients.
+            return nothing.expand(0, *one.shape).clone(), 0
         return torch.stack([product(*x, *arguments[3:]) for x in zip(*arrays, strict=True)]), 0
 
     @staticmethod

@@ -41,7 +41,8 @@ def grouped_request(
         one = replace(b, shape=b.shape[1:], strides=b.strides[1:])
         request = replace(make_request(a, one, out, options), b=b)
     else:
-        request = make_request(a, b, None, options)
+        # It sums over the rows, so it could not be invariant.
+        request = make_request(a, b, None, options._replace(is_invariant=False))
         request.out = ArraySpec.dense(offsets.shape + request.out.shape, request.dtype)
     request.structure = request.structure._replace(ragged=ragged, offset_type=offsets.dtype.name)
     return request
