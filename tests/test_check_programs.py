@@ -49,7 +49,7 @@ def test_a_fault_gets_its_one_cause(fault, tmp_path):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("square", [("host-stack", "int a[N * N]", "Windows gives it 1 MiB"),
+        ("square", [("host-stack", "int a[N * N]", "past 1 MiB on Windows"),
             ("never-written", "dim3 grid", "rounded down"),
                 ("narrow-sum", "float sum", "summed in a float")]),
         ("rectangle", [("never-written", "dim3 grid",
