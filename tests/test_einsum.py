@@ -320,12 +320,22 @@ def test_each_operand_is_cast_by_itself():
 
 
 @pytest.mark.parametrize("text", ["ii", "ij->i", "ij->ji"])
-def test_a_complex_infinity_is_summed_and_copied_as_it_is(text):
-    x = np.array([[np.inf + 0j, 0], [1, 2]], np.complex64)
-    expected = np.einsum(text, x)
-    for out in (None, np.empty_like(expected)):
-        result = matmill.einsum(text, x, out=out)
+@pytest.mark.parametrize("source", ["float32", "complex64", "complex128"])
+@on(CPU, TORCH_CPU)
+def test_a_complex_infinity_is_summed_and_copied_as_it_is(target, text, source):
+    x = np.array([[np.inf, 0], [1, 2]], source)
+    expected, a = np.einsum(text, x.astype(complex)), target.put(x).array
+    out = target.put(np.zeros_like(expected)).array
+    for options in ({"dtype": "complex128"}, {"out": out}, {"out": out, "device": "cpu"}):
+        result = to_numpy(matmill.einsum(text, a, **options))
         assert (result.dtype, result.tolist()) == (expected.dtype, expected.tolist())
+
+
+@on(CPU, TORCH_CPU)
+def test_a_transpose_in_place_keeps_a_negative_zero(target):
+    x = target.put(np.array([[1, -0.0], [2, 3]])).array
+    assert matmill.einsum("ij->ji", x, out=x) is x
+    assert repr(x.tolist()) == "[[1.0, 2.0], [-0.0, 3.0]]"
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -80,6 +80,21 @@ def reshape(x: Any, shape: Shape) -> Any:
     return x.reshape(shape) if hasattr(x, "reshape") else foreign.home(x)[0].reshape(x, shape)
 
 
+def cast(x: Any, dtype: DType) -> Any:
+    """Of a NumPy array or a tensor, as is `assign`."""
+    if is_tensor(x):
+        return x.to(getattr(sys.modules["torch"], dtype.name))
+    return x.astype(dtype, copy=False)
+
+
+def assign(out: Any, x: Any) -> Any:
+    """Returns `out`, or `x` if there is none. They may overlap."""
+    if out is None:
+        return x
+    out[...] = x.clone() if is_tensor(x) else x
+    return out
+
+
 def diagonal(x: Any, first: int, second: int) -> Any:
     """It becomes the last axis."""
     if is_tensor(x):

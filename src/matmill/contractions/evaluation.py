@@ -10,6 +10,8 @@ import numpy as np
 
 from matmill import frameworks
 from matmill.arrays.operations import (
+    assign,
+    cast,
     diagonal,
     dtype_of,
     is_tensor,
@@ -65,13 +67,13 @@ def evaluate(
         terms.append(_on_the_way(x, y, output + "".join(z.labels for z in terms), inner))
     else:
         (x,) = terms
-        is_bare = scalars is None and last.dtype == types[0] and not last.modulus
-        if is_bare and (sorted(x.labels) == sorted(output) or _has_sum(x.array, inner)):
-            if out is None:
-                return reshape(reduced(x, []).ordered(output), shape)
-            if _is_complex_numpy(out) and _is_complex_numpy(x.array):
-                np.copyto(out, reshape(reduced(x, []).ordered(output), shape))
-                return out
+        sums, is_bare = len(x.labels) > len(output), scalars is None and not last.modulus
+        if is_bare and last.dtype and _would_be_spoilt(x.array, out, sums, last):
+            result = _own_sum(Term(cast(x.array, last.dtype), x.labels), output)
+            return assign(out, reshape(result.ordered(output), shape))
+        is_kept = is_bare and out is None and last.dtype == types[0]
+        if is_kept and (not sums or _has_sum(x.array, inner)):
+            return reshape(reduced(x, []).ordered(output), shape)
         y = _ones_for(x, output)
     target = None if out is None else Term(reshape(out, tuple(n for n in shape if n != 1)), output)
     try:
@@ -133,22 +135,35 @@ def _is_complex_numpy(array: Any) -> bool:
     return type(array) is np.ndarray and array.dtype.kind == "c"
 
 
+def _would_be_spoilt(array: Any, out: Any, sums: bool, options: Options) -> bool:
+    """Whether a lone operand may have a -0.0 or a complex Inf, which multiplying would change."""
+    is_ours = type(array) is np.ndarray or is_tensor(array)
+    is_alike = out is None or (type(out) is type(array) and out.device == array.device)
+    kinds = "" if sums and options.is_invariant else "c" if sums else "fc"
+    return is_ours and is_alike and np.dtype(options.dtype).kind in kinds
+
+
+def _own_sum(term: Term, kept: str) -> Term:
+    """By its library's `sum`."""
+    axes = tuple(i for i, x in enumerate(term.labels) if x not in kept)
+    array, labels = term.array, "".join(x for x in term.labels if x in kept)
+    if axes and _is_complex_numpy(array):
+        with np.errstate(all="ignore"):
+            wide = array.sum(axes, np.promote_types(array.dtype, complex))
+            return Term(np.asarray(wide, array.dtype), labels)
+    return Term(array.sum(axes), labels) if axes else term
+
+
 def _ones_for(term: Term, kept: str) -> Term:
     summed = "".join(x for x in term.labels if x not in kept)
     return Term(ones(term.array, term.axes.sizes(summed)), summed)
 
 
 def _summed(term: Term, kept: str, options: Options) -> Term:
-    axes = tuple(i for i, x in enumerate(term.labels) if x not in kept)
-    if not axes:
+    if set(term.labels) <= set(kept):
         return term
     if _has_sum(term.array, options):
-        array, labels = term.array, "".join(x for x in term.labels if x in kept)
-        if not _is_complex_numpy(array):
-            return Term(array.sum(axes), labels)
-        with np.errstate(all="ignore"):
-            wide = array.sum(axes, np.promote_types(array.dtype, complex))
-            return Term(np.asarray(wide, array.dtype), labels)
+        return _own_sum(term, kept)
     return _on_the_way(term, _ones_for(term, kept), kept, options)
 
 
