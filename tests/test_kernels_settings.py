@@ -46,6 +46,21 @@ def test_every_general_tile(target, dtype, side):
 
 
 @kernels
+@pytest.mark.parametrize(
+    ("tile", "layout", "splits"),
+    [
+        ((128, 24), "columns", 3),
+        ((24, 128), "rows", 1),
+        ((128, 12), "odd", 1),
+        ((12, 128), "padded", 2),
+    ],
+)
+def test_every_oblong_general_tile(target, tile, layout, splits):
+    a, b = random_operands(tile[0] + 8, 300, tile[1] + 4, "float32")
+    target.using(General(tile, splits)).check(laid_out(a, layout), laid_out(b, layout))
+
+
+@kernels
 @pytest.mark.parametrize("strategy", [Wgmma((64, 64), splits=2), Mma(64, splits=2)], ids=str)
 @pytest.mark.parametrize("layouts", itertools.product(("rows", "odd"), repeat=2), ids=str)
 def test_partial_sums_have_room_whichever_operands_are_packed(target, strategy, layouts):

@@ -37,6 +37,8 @@ _ALIGNED = "padded padded-columns padded"
 # The slowest to watch come last, so that a run cut short has seen the most.
 PRODUCTS = [
     _product(General(128, 1), (130, 37, 132), "float32"),
+    _product(General(66, 1), (2, 67, 29, 65), "float32"),
+    _product(General((128, 24), 2), (132, 70, 17), "float32", "columns rows rows"),
     _product(General(48, 3), (2, 49, 70, 47), "int64", "odd columns reversed", alpha=3, beta=-2),
     _product(General(16, 40), (5, 700, 3), "complex64", "columns odd stepped"),
     _product(General(32, 1), (33, 18, 35), "int32", "misaligned rows misaligned", beta=2),
@@ -72,6 +74,7 @@ PRODUCTS = [
         for strategy, (*batch, m, k, n), layout_sets in (
             (Skinny(), (65, 128, 1), ("odd odd rows", "columns rows rows")),
             (Skinny(), (1, 129, 67), ("rows rows rows",)),
+            (Skinny(1), (1, 64, 65), ("rows rows rows",)),
             (Tiny(), (67, 7, 5, 9), ("odd odd rows", "batch-last batch-last rows")),
             (Fused((32, 32), 1), (3, 35, 45, 37), ("rows rows rows", "columns columns rows")),
         )

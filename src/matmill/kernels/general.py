@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,25 +20,36 @@ from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem, ceil_div, round_up
 from matmill.runtime.program import Kernel, Launch
-from matmill.strategy import Program
+from matmill.strategy import Program, UnsuitableError
 
 _SMALL_SIDE = 32  # Tiles up to this serve small products, so each has one kernel for them all.
+_FEW_ELEMENTS = 1 << 21  # With no more in an operand, an oblong tile would not repay its compile.
 _INVARIANT_CHAIN, _INVARIANT_SPLIT = 128, 8192  # Whatever the tile and the other sizes.
 
 
 class BlockTile(NamedTuple):
-    side: int
+    rows: int
+    cols: int
     depth: int
-    register_tile: int  # The side of a thread's square of accumulators.
+    thread_rows: int  # Of a thread's register tile.
+    thread_cols: int
+
+    @property
+    def side(self) -> int:
+        return max(self.rows, self.cols)
+
+    @property
+    def accumulators(self) -> int:
+        return self.thread_rows * self.thread_cols
 
     @property
     def threads(self) -> int:
-        return (self.side // self.register_tile) ** 2
+        return self.rows * self.cols // self.accumulators
 
     @property
     def longest_chain(self) -> int:
         """More accumulators halve a large tile's occupancy, so there they wait for a long K."""
-        return 64 if self.register_tile <= 4 else 256
+        return 64 if self.accumulators <= 16 else 256
 
     def is_long(self, spec: Spec, k: int) -> bool:
         """Whether float sums start afresh after each chain."""
@@ -47,20 +59,20 @@ class BlockTile(NamedTuple):
 
     def constants(self, spec: Spec, is_long: bool) -> dict[str, int]:
         """Those of tile.cuh."""
-        registers = self.register_tile**2 * spec.sum_dtype.itemsize // 4 * (1 + is_long)
+        registers = self.accumulators * spec.sum_dtype.itemsize // 4 * (1 + is_long)
         chain = _INVARIANT_CHAIN if spec.structure.is_invariant else self.longest_chain
         return {
-            "TILE_M": self.side,
-            "TILE_N": self.side,
+            "TILE_M": self.rows,
+            "TILE_N": self.cols,
             "TILE_K": self.depth,
-            "THREAD_M": self.register_tile,
-            "THREAD_N": self.register_tile,
-            "CHAIN": chain * is_long,
-            "BLOCKS_PER_SM": 1 if registers > 64 else 512 // round_up(self.threads, 32),
+            "THREAD_M": self.thread_rows,
+            "THREAD_N": self.thread_cols,
+            "CHAIN": (chain - chain % self.depth) * is_long,
+            "BLOCKS_PER_SM": (256 if registers > 64 else 512) // round_up(self.threads, 32),
             "A_ALONG_K": spec.a.by_rows,
             "B_ALONG_K": spec.b.by_rows,
-            "A_WIDTH": spec.a.vector_width(self.vector),
-            "B_WIDTH": spec.b.vector_width(self.vector),
+            "A_WIDTH": spec.a.vector_width(math.gcd(self.vector, self.rows)),
+            "B_WIDTH": spec.b.vector_width(math.gcd(self.vector, self.cols)),
         }
 
     @property
@@ -68,29 +80,43 @@ class BlockTile(NamedTuple):
         return 4 if self.side > _SMALL_SIDE else 1
 
 
+def _square(side: int, depth: int, each: int) -> BlockTile:
+    return BlockTile(side, side, depth, each, each)
+
+
 # By the size of an accumulator, which sets how many fit in registers.
-_TILES = {
-    size: [BlockTile(*tile) for tile in tiles]
-    for size, tiles in {
-        4: [
-            (128, 16, 8),
-            (96, 8, 6),
-            (72, 8, 6),
-            (64, 16, 4),
-            (48, 8, 6),
-            (32, 16, 4),
-            (16, 16, 2),
-        ],
-        8: [(64, 16, 4), (48, 8, 4), (40, 8, 4), (32, 16, 4), (16, 16, 2)],
-        16: [(64, 8, 4), (32, 8, 2), (16, 8, 2)],
-        32: [(32, 8, 2), (16, 8, 2)],
-    }.items()
+_SQUARES = {
+    4: [
+        _square(128, 16, 8),
+        _square(96, 8, 6),
+        BlockTile(72, 72, 12, 12, 4),
+        _square(66, 24, 6),  # The most that four warps cover with these register tiles.
+        _square(64, 16, 4),
+        _square(48, 8, 6),
+        _square(32, 16, 4),
+        _square(16, 16, 2),
+    ],
+    8: [
+        _square(64, 16, 4),
+        _square(48, 8, 4),
+        _square(40, 8, 4),
+        _square(32, 16, 4),
+        _square(16, 16, 2),
+    ],
+    16: [_square(64, 8, 4), _square(32, 8, 2), _square(16, 8, 2)],
+    32: [_square(32, 8, 2), _square(16, 8, 2)],
+}
+# For accumulators of 4 bytes, and results with few columns or few rows.
+_OBLONGS = {
+    tile[:2]: tile
+    for tall in (BlockTile(128, 24, 16, 8, 4), BlockTile(128, 12, 16, 4, 4))
+    for tile in (tall, BlockTile(tall.cols, tall.rows, tall.depth, *tall[:2:-1]))
 }
 
 
 def block_tiles(dtype: DType) -> list[BlockTile]:
-    """The largest first."""
-    return _TILES[accumulator(dtype).itemsize]
+    """The square ones, largest first."""
+    return _SQUARES[accumulator(dtype).itemsize]
 
 
 @dataclass(frozen=True)
@@ -98,7 +124,8 @@ class General(TunedStrategy):
     """Shared-memory tiles and register tiles, on ordinary cores.
 
     Args:
-        tile: The largest side of a block's tile, from 16 to 128.
+        tile: The largest side of a block's square tile, from 16 to 128. Or else its rows and
+            columns: (128, 24), (128, 12), (24, 128) or (12, 128).
         splits: How many parts K is summed in, at most.
     """
 
@@ -106,11 +133,12 @@ class General(TunedStrategy):
     summary = "shared-memory tiles on ordinary cores, for any type and stride"
     _ragged_axes, _reads_nests = "mk", True
 
-    tile: int | None = None
+    tile: int | tuple[int, int] | None = None
     splits: int | None = None
 
     def __post_init__(self) -> None:
-        check_setting("tile", self.tile, range(16, 129))
+        tiles = tuple(_OBLONGS) if isinstance(self.tile, tuple) else range(16, 129)
+        check_setting("tile", self.tile, tiles)
         check_setting("splits", self.splits, SPLITS)
 
     def _family(self, spec: Spec) -> Family:
@@ -121,9 +149,16 @@ class _Family(Family):
     def __init__(self, settings: General, spec: Spec) -> None:
         self.multiply_seconds = least_multiply_seconds(spec)
         tiles = block_tiles(spec.sum_dtype)
-        if settings.tile:
+        if spec.structure.is_invariant:
+            tiles = [tile for tile in tiles if _INVARIANT_CHAIN % tile.depth == 0]
+        has_oblongs = spec.sum_dtype.itemsize == 4 and spec.schedule == Schedule.RECTANGLE
+        if isinstance(settings.tile, tuple):
+            if not has_oblongs:
+                raise UnsuitableError("an oblong tile needs 4-byte sums, and no groups or triangle")
+            tiles = [_OBLONGS[settings.tile]]
+        elif settings.tile:
             tiles = [next(tile for tile in tiles if tile.side <= settings.tile)]
-        self._spec, self._tiles = spec, tiles
+        self._spec, self._tiles, self._adds_oblong = spec, tiles, has_oblongs and not settings.tile
         self._variant = functools.cache(functools.partial(_Variant, spec, settings.splits))
 
     def variants(self, sizes: Sizes) -> list[Variant]:
@@ -143,12 +178,18 @@ class _Family(Family):
                 chosen.append(self._variant(tile, tile.is_long(self._spec, k)))
                 if tiles >= 2 * self._spec.gpu.multiprocessors:
                     least_area = tiles * side * side
+        long, short = max(m, n), min(m, n)
+        if self._adds_oblong and 4 < short <= 48 and long > 64 and count * long * k > _FEW_ELEMENTS:
+            width = 12 if short <= 12 or 24 < short <= 36 else 24
+            tile = _OBLONGS[(128, width) if m > n else (width, 128)]
+            chosen.append(self._variant(tile, tile.is_long(self._spec, k)))
         return chosen
 
 
 class _Variant(Variant):
     def __init__(self, spec: Spec, splits: int | None, tile: BlockTile, is_long: bool) -> None:
-        self.name, self._spec, self._tile = str(tile.side), spec, tile
+        self.name = str(tile.side) if tile.rows == tile.cols else f"{tile.rows}x{tile.cols}"
+        self._spec, self._tile = spec, tile
         self._constants, self.schedule = tile.constants(spec, is_long), spec.schedule
         self.cost: TiledCost = _cost(spec, splits, tile, self._constants)
 
@@ -179,17 +220,16 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
     gpu, rates, warps = spec.gpu, spec.gpu.rates, ceil_div(tile.threads, 32)
     # Integer units are half as many, so they leave room to issue everything else.
     issue = rates.general_integer_issue if is_integer(spec.dtype) else rates.general_float_issue
-    multiplications = 32 * tile.depth * tile.register_tile**2
+    multiplications = 32 * tile.depth * tile.accumulators
     arithmetic = issue * multiplications / multiplies_per_clock(spec.sum_dtype, gpu)
-    elements = tile.side * tile.depth
     loads = sum(
-        elements / (1 if x.is_scattered else 32 * constants[f"{name}_WIDTH"])
-        for name, x in (("A", spec.a), ("B", spec.b))
+        lines * tile.depth / (1 if x.is_scattered else 32 * constants[f"{name}_WIDTH"])
+        for name, x, lines in (("A", spec.a, tile.rows), ("B", spec.b, tile.cols))
     )
-    stores = tile.side**2 / 32 / spec.out.vector_width(tile.vector)
+    stores = tile.rows * tile.cols / 32 / spec.out.vector_width(tile.vector)
     return TiledCost(
         spec,
-        (tile.side, tile.side, tile.depth),
+        tile[:3],
         resident=gpu.multiprocessors * constants["BLOCKS_PER_SM"],
         traffic=Traffic.of(spec, rates.general_traffic),
         step_clocks=warps * (arithmetic + rates.general_step_clocks)

@@ -33,8 +33,11 @@ struct TileLoader {
         stride(RUN * axis.lanes()),
         lines(valid_count(first, end, LINES * stride)) {}
 
-  // Whether the operand ends inside one of the runs.
-  INLINE bool is_ragged() const { return lines % RUN && (lines & (stride - 1)) < RUN; }
+  // Whether the operand ends inside a run that must stop there. An UNALIGNED one may go on: until
+  // the end of K, another line follows it, and what it reads past its end reaches no stored sum.
+  INLINE bool is_ragged() const {
+    return !UNALIGNED && lines % RUN && (lines & (stride - 1)) < RUN;
+  }
 
   INLINE void read_if(bool inside, Tile& tile, int64 k) const {
     UNROLL

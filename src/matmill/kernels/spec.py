@@ -12,6 +12,7 @@ from matmill.problem import ORDINARY, SECTOR_BYTES, VECTOR_BYTES, Matrices, Nest
 from matmill.runtime.program import Gpu
 
 LONGEST_EXACT_SIZE = 40
+_TILE_ENDS = 66, 132  # Where a tile of `general` ends between two multiples of 8, so does a class.
 _SHORTEST_TRIANGLE_SIDE, _SHORTEST_TRIANGLE_K = 129, 256  # Below, mirroring costs what is saved.
 
 
@@ -154,7 +155,8 @@ class Sizes(NamedTuple):
 def size_class(size: int) -> int:
     """Six significant bits keep the count of 128-wide tiles exact, up to 8192."""
     grain = 1 if size <= LONGEST_EXACT_SIZE else 8 if size < 512 else 1 << size.bit_length() - 6
-    return size + -size % grain
+    rounded = size + -size % grain
+    return min([rounded, *(end for end in _TILE_ENDS if end >= size)])
 
 
 def sizes_of(p: Problem) -> Sizes:

@@ -134,6 +134,12 @@ class Gemm:
     triangle: str = ""  # "syrk" or "herk", for only the lower one of a Gram product.
     launches_after: int = 0  # The last so many of its program's. The others come before it.
 
+    @property
+    def operations(self) -> tuple[int, int]:
+        """On b and on a, as cuBLAS numbers them. It is column-major, so out.T = b.T @ a.T."""
+        a, b, _ = self.operands
+        return (not b.across) + b.is_conjugated, a.across + a.is_conjugated
+
 
 # Queues loaded launches, given a packed CALL and a stream.
 Runner: TypeAlias = Callable[[bytes, int], None]

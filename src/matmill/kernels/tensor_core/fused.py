@@ -33,6 +33,7 @@ _TILES = {
     (128, 64): (2, 2),
     (64, 128): (2, 2),
     (96, 96): (2, 2),
+    (96, 80): (2, 2),
     (80, 72): (1, 3),
     (64, 64): (2, 2),
     (48, 48): (1, 3),
@@ -94,6 +95,8 @@ class _Family(Family):
             raise UnsuitableError(f"it takes bool with K up to {LONGEST_RAW_BOOL:,}")
         # cuBLAS, whose error is our bound, then adds all of K in one chain.
         is_one_chain = min(m, n) > 16 and (count > 1 or (k <= 256 and m * n >= 1 << 19))
+        # Or in so few that ours, with one addition for each 16 of K, are shorter.
+        is_one_chain |= min(m, n) > 16 and self._words.are_pieces and m * n >= 1 << 21
         words = min(-(-k // self._words.per_word), 2 * _DEPTHS[-2])
         depths = 1 + (words > _DEPTHS[0]) + (words > _DEPTHS[1])
         tiles = [self._settings.tile] if self._settings.tile else _snug(min(m, 1024), min(n, 1024))

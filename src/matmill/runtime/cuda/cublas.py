@@ -13,6 +13,7 @@ from typing import Any
 
 from matmill.dtypes import HALVES, DType, accumulator
 from matmill.errors import DeviceError
+from matmill.runtime.cuda.cublas_lt import CublasLt, Types
 from matmill.runtime.program import BUFFERS, CALL, Gemm, Runner
 
 # From library_types.h and cublas_api.h.
@@ -31,11 +32,8 @@ _long = c_longlong.from_param
 
 
 @functools.cache
-def _types(operand: DType, result: DType, allows_tf32: bool) -> tuple[int, int, int, bytes]:
-    """Of the operands, the result and the arithmetic; then 1 and 0 as scalars.
-
-    Only a pedantic type keeps its precision under settings such as NVIDIA_TF32_OVERRIDE=1.
-    """
+def _types(operand: DType, result: DType, allows_tf32: bool) -> Types:
+    """Only a pedantic one keeps its precision under settings such as NVIDIA_TF32_OVERRIDE=1."""
     if allows_tf32:
         compute = _COMPUTE_TF32
     elif operand in HALVES:  # Pedantic would keep them off the tensor cores.
@@ -44,8 +42,18 @@ def _types(operand: DType, result: DType, allows_tf32: bool) -> tuple[int, int, 
         compute = _COMPUTE_64F + _PEDANTIC * any(x.startswith("CUBLAS_EMULAT") for x in os.environ)
     else:
         compute = _COMPUTE_32F + _PEDANTIC
-    unscaled = accumulator(result).type(1).tobytes().ljust(32, b"\0")
-    return _TYPES[operand.name], _TYPES[result.name], compute, unscaled
+    scalar = accumulator(result)
+    unscaled = scalar.type(1).tobytes().ljust(32, b"\0")
+    return Types(_TYPES[operand.name], _TYPES[result.name], compute, _TYPES[scalar.name], unscaled)
+
+
+def _unpacked(gemm: Gemm, call: bytes) -> tuple[Types, list[int], bytes]:
+    """With the addresses of a, b, out and the workspace, and then alpha and beta."""
+    types = _types(gemm.operand_dtype, gemm.result_dtype, gemm.allows_tf32)
+    *buffers, scalars = CALL.unpack(call)
+    addresses = [buffers[BUFFERS.index(x.buffer)] + x.offset for x in gemm.operands]
+    addresses.append(buffers[-1] + gemm.workspace[0])
+    return types, addresses, scalars if gemm.is_scaled else types.unscaled
 
 
 class CublasHandle:
@@ -55,7 +63,9 @@ class CublasHandle:
         try:
             from cuda.pathfinder import load_nvidia_dynamic_lib
 
-            self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+            lower, self._library = (
+                ctypes.CDLL(load_nvidia_dynamic_lib(x).abs_path) for x in ("cublasLt", "cublas")
+            )
         except (ImportError, RuntimeError, OSError) as error:
             raise DeviceError(f"cuBLAS did not load: {str(error).splitlines()[0]}") from None
         self._library.cublasGetStatusName.restype = c_char_p
@@ -66,66 +76,60 @@ class CublasHandle:
         with current():
             self._check(self._library.cublasCreate_v2(ctypes.byref(self._handle)))
         self._check(self._library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS))
+        self._lower = CublasLt(lower, self._handle, self._check)
 
     def load(self, gemm: Gemm) -> Runner:
+        prepared, multiply, current = self._prepared, self._lower.multiply, self._current
+
         def run(call: bytes, stream: int) -> None:
-            workspace, function, arguments = self._prepared(gemm, call)
-            with self._lock, self._current():
-                if self._bound != (stream, workspace):
-                    self._bind(stream, workspace, gemm.workspace[1])
-                if status := function(*arguments):
-                    self._check(status)
+            with current():
+                arguments = prepared(gemm, call, stream)
+                if not arguments or multiply(*arguments):
+                    self._run_whole(gemm, call, stream)
 
         return run
 
-    def _arguments(self, gemm: Gemm, call: bytes) -> tuple[int, Any, list[Any]]:
-        """The workspace's address, the function to call, and what to call it with."""
-        (m, n, k, count), (a, b, out) = gemm.sizes, gemm.operands
-        operand, result, compute, unscaled = _types(
-            gemm.operand_dtype, gemm.result_dtype, gemm.allows_tf32
-        )
-        *addresses, scalars = CALL.unpack(call)
-        scalars = scalars if gemm.is_scaled else unscaled
-        workspace = addresses[-1] + gemm.workspace[0]
-        if gemm.triangle:
-            return workspace, *self._triangle(gemm, addresses, scalars, compute % 2 == _PEDANTIC)
-        function = self._library.cublasGemmEx
-        if gemm.by_pointers:
-            function = self._library.cublasGemmBatchedEx
-        elif count > 1:
-            function = self._library.cublasGemmStridedBatchedEx
-        # cuBLAS is column-major, so it is asked for out.T = b.T @ a.T.
-        operations = (not b.across) + b.is_conjugated, a.across + a.is_conjugated
-        arguments = [self._handle, *operations, n, m, k, scalars[:16]]
-        for x, dtype in ((b, operand), (a, operand), (out, result)):
-            if x is out:
-                arguments.append(scalars[16:])
-            arguments += _pointer(addresses[BUFFERS.index(x.buffer)] + x.offset), dtype, x.pitch
-            if count > 1 and not gemm.by_pointers:
-                arguments.append(_long(x.stride))
-        if count > 1 or gemm.by_pointers:
-            arguments.append(count)
-        arguments += compute, _DEFAULT_ALGORITHM
-        return workspace, function, arguments
+    def _arguments(self, gemm: Gemm, call: bytes, stream: int) -> tuple[Any, ...] | None:
+        if gemm.triangle or gemm.by_pointers:
+            return None
+        return self._lower.arguments(gemm, *_unpacked(gemm, call), stream)
 
-    def _triangle(
-        self, gemm: Gemm, addresses: list[int], scalars: bytes, is_pedantic: bool
-    ) -> tuple[Any, list[Any]]:
+    def _run_whole(self, gemm: Gemm, call: bytes, stream: int) -> None:
+        """What the lower layer does not take, or refuses."""
+        types, (*addresses, workspace), scalars = _unpacked(gemm, call)
+        with self._lock:
+            if self._bound != (stream, workspace):
+                self._bind(stream, workspace, gemm.workspace[1])
+            way = self._triangle if gemm.triangle else self._rectangle
+            self._check(way(gemm, types, list(map(_pointer, addresses)), scalars))
+
+    def _rectangle(self, gemm: Gemm, types: Types, pointers: list[Any], scalars: bytes) -> Any:
+        m, n, k, count = gemm.sizes
+        a, b, out = (
+            [pointer, dtype, x.pitch] + [_long(x.stride)] * (not gemm.by_pointers)
+            for x, pointer, dtype in zip(
+                gemm.operands, pointers, (types.operand, types.operand, types.result), strict=True
+            )
+        )
+        name = "cublasGemmBatchedEx" if gemm.by_pointers else "cublasGemmStridedBatchedEx"
+        return getattr(self._library, name)(
+            self._handle, *gemm.operations, n, m, k, scalars[:16], *b, *a, scalars[16:], *out,
+            count, types.compute, _DEFAULT_ALGORITHM,
+        )  # fmt: skip
+
+    def _triangle(self, gemm: Gemm, types: Types, pointers: list[Any], scalars: bytes) -> Any:
         (m, _, k, _), (a, _, out), library = gemm.sizes, gemm.operands, self._library
         update = getattr(library, f"cublas{_PREFIXES[gemm.result_dtype.char]}{gemm.triangle}_v2")
-        at_a, at_out = (_pointer(addresses[BUFFERS.index(x.buffer)] + x.offset) for x in (a, out))
         operation = 0 if a.across else 2 if gemm.triangle == "herk" else 1
-
-        def pedantically(*arguments: Any) -> Any:  # These take no type of arithmetic.
-            library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS | _PEDANTIC_MATH)
-            try:
-                return update(*arguments)
-            finally:
-                library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS)
-
-        shape = self._handle, _UPPER, operation, m, k
-        arguments = [*shape, scalars[:16], at_a, a.pitch, scalars[16:], at_out, out.pitch]
-        return pedantically if is_pedantic else update, arguments
+        mode = _PEDANTIC_MATH * (types.compute % 2 == _PEDANTIC)  # These take no such type.
+        library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS | mode)
+        try:
+            return update(
+                self._handle, _UPPER, operation, m, k,
+                scalars[:16], pointers[0], a.pitch, scalars[16:], pointers[2], out.pitch,
+            )  # fmt: skip
+        finally:
+            library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_SUMS)
 
     def _bind(self, stream: int, workspace: int, size: int) -> None:
         self._bound = None
