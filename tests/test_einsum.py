@@ -21,7 +21,7 @@ from support import (
 )
 
 import matmill
-from matmill.contractions import evaluation
+from matmill.contractions import evaluation, pairs
 
 TYPES = ["bool", "int8", "uint8", "int32", "int64", "float32", "float64", "complex64"]
 
@@ -329,6 +329,116 @@ def test_a_complex_infinity_is_summed_and_copied_as_it_is(target, text, source):
     for options in ({"dtype": "complex128"}, {"out": out}, {"out": out, "device": "cpu"}):
         result = to_numpy(matmill.einsum(text, a, **options))
         assert (result.dtype, result.tolist()) == (expected.dtype, expected.tolist())
+
+
+@pytest.fixture(params=["numpy", "torch", "jax", "dask", pytest.param("cupy", marks=CUDA.marks)])
+def adopt(request):
+    """Makes a NumPy array one of each library's."""
+    if request.param == "dask":
+        return functools.partial(pytest.importorskip("dask.array").from_array, chunks=2)
+    name = "jax.numpy" if request.param == "jax" else request.param
+    return pytest.importorskip(name).asarray
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize("source", ["float32", "complex64"])
+def test_no_library_multiplies_a_lone_complex_infinity(adopt, source, is_invariant):
+    x = np.arange(45).reshape(3, 3, 5).astype(source)
+    x[0, 0, 0] = np.inf
+    for text in ("iij", "ijk->j", "ijk->ki", "ijk->", "ijk->kji"):
+        result = matmill.einsum(text, adopt(x), dtype="complex64", batch_invariant=is_invariant)
+        np.testing.assert_array_equal(to_numpy(result), np.einsum(text, x.astype("F")), strict=True)
+
+
+def test_a_copy_to_another_type_keeps_a_negative_zero(adopt):
+    x = np.array([[-0.0, np.inf], [1, 2]], "float16")
+    for dtype in ("float32", "complex64"):
+        for result in (
+            matmill.einsum("ij", adopt(x), dtype=dtype),
+            matmill.matrix_power(adopt(x), 1, dtype=dtype),
+        ):
+            assert to_numpy(result).tobytes() == x.astype(dtype).tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
+def test_a_copy_that_jax_would_narrow_is_refused():
+    with pytest.raises(TypeError, match="narrow"):
+        matmill.einsum("i", pytest.importorskip("jax.numpy").ones(2), dtype="complex128")
+
+
+@on(CPU, TORCH_CPU, CUDA, TORCH_CUDA)
+def test_a_lone_complex_sum_is_invariant(target):
+    x = random_values((40, 37, 11), "complex64")
+    whole, *others = (
+        to_numpy(matmill.einsum("bij->b", target.put(part).array, batch_invariant=True))
+        for part in (x, x[:1], np.asfortranarray(x))
+    )
+    assert [y.tobytes() for y in others] == [whole[:1].tobytes(), whole.tobytes()]
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_long_lone_sum_is_accurate(dtype):
+    x = np.full((50_000, 2), 0.1, dtype)
+    for array in (x, pytest.importorskip("dask.array").from_array(x, -1)):
+        error = abs(to_numpy(matmill.einsum("ij->j", array)) / (50_000 * x[0]) - 1)
+        assert error.max() < 16 * np.finfo(dtype).eps
+
+
+@settings(max_examples=100 * DEPTH)
+@given(case=contractions(["int32", "float32", "complex64"]))
+def test_generated_subscripts_on_dask(case):
+    da, (text, operands) = pytest.importorskip("dask.array"), case
+    lazy = matmill.einsum(text, *(da.from_array(x, 2) for x in operands))
+    assert_like_numpy(lazy.compute(scheduler="synchronous"), text, operands)
+
+
+@pytest.mark.parametrize("text", ["ijk,jkl->il", "ijk,jkl->lki", "ijk,jkl->", "iij,jkl->l"])
+@pytest.mark.parametrize("empty", "ijkl")
+def test_empty_operands_in_every_library(adopt, text, empty):
+    shapes = [[3 * (x != empty) for x in y] for y in text.partition("->")[0].split(",")]
+    operands = [np.ones(x, "float32") for x in shapes]
+    assert_like_numpy(matmill.einsum(text, *map(adopt, operands)), text, operands)
+
+
+@on(CPU, TORCH_CPU, CUDA, TORCH_CUDA)
+@pytest.mark.parametrize("dtype", ["int32", "float64", "complex64"])
+def test_a_sum_is_split_rather_than_a_large_operand_copied(target, dtype, monkeypatch):
+    text, seen = "edc,cadb->ab", []
+    operands = [random_values(x, dtype) for x in ((2, 12, 40), (40, 35, 12, 66))]
+    arrays = [target.put(x).array for x in operands]
+    multiply = evaluation.frameworks.multiply_with
+    monkeypatch.setattr(
+        evaluation.frameworks, "multiply_with", lambda *x: seen.append(x[1].shape) or multiply(*x)
+    )
+    assert_like_numpy(matmill.einsum(text, *arrays), text, operands)
+    assert (12, 35, 40, 66) in seen
+    out = target.put(np.zeros((66, 35), dtype)).array
+    assert_like_numpy(matmill.einsum(text, *arrays, out=out.T), text, operands)
+    assert_like_numpy(-matmill.einsum(text, *arrays, alpha=-1), text, operands)
+
+
+@settings(max_examples=100 * DEPTH)
+@given(
+    first=st.permutations("abcde"),
+    second=st.permutations("abcf"),
+    output=st.sampled_from(["", "de", "fd", "aef", "edf"]),
+    dtype=st.sampled_from(["bool", "int8", "float32"]),
+)
+def test_generated_splits(first, second, output, dtype):
+    text = f"{''.join(first)},{''.join(second)},e->{output}"
+    sizes = dict(zip("abcdef", (5, 3, 4, 6, 2, 2), strict=True))
+    operands = [random_values([sizes[x] for x in y], dtype) for y in (first, second, "e")]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_FEWEST_SPARED", "_LEAST_SHRINKING", "_SHORTEST_LINE"):
+            patch.setattr(pairs, name, 1)
+        assert_like_numpy(matmill.einsum(text, *operands, optimize=False), text, operands)
+
+
+def test_an_objects_own_overflow_error_is_left_as_it_is():
+    x, y = np.array([10**400, 1], object), np.array([1.0, 1.0], object)
+    for operands in ((x, y), (x, y, y)):
+        with pytest.raises(OverflowError, match="too large to convert"):
+            matmill.einsum(",".join("i" * len(operands)), *operands, optimize=False)
 
 
 @on(CPU, TORCH_CPU)

@@ -13,8 +13,17 @@ from numpy.linalg import LinAlgError
 
 from matmill.api import MatmulOptions, matmul, single_out
 from matmill.arrays import as_dtype
+from matmill.arrays.copies import can_assign, sum_or_copy
 from matmill.arrays.meaning import in_subclass
-from matmill.arrays.operations import as_array, dtype_of, identity, is_known, on_stream, ones
+from matmill.arrays.operations import (
+    as_array,
+    dtype_of,
+    identity,
+    is_known,
+    is_tensor,
+    on_stream,
+    ones,
+)
 from matmill.dtypes import DType, common_dtype, is_integer
 from matmill.planner import find_strategy
 from matmill.problem import Shape, broadcast
@@ -175,21 +184,19 @@ def _inner_product(name: str, a: Any, b: Any, options: MatmulOptions) -> Any:
 
 
 def _copied(a: Any, out: Any, options: MatmulOptions) -> Any:
-    """The first power. Unscaled floats are copied: multiplying would spoil -0.0 and Inf + 0j."""
-    copy = getattr(a, "clone", None) or getattr(a, "copy", None)
-    if copy and out is None and not options and hasattr(a, "clone"):
-        return copy()  # torch.compile can trace this much.
-    dtype, asked = dtype_of(a), as_dtype(options.get("dtype"))
-    is_kept = options.get("alpha", 1) == 1 and options.get("beta", 0) == 0
-    is_kept &= not is_integer(dtype) and (asked is None or asked == dtype)
-    if not (copy and is_kept and (out is None or isinstance(out, type(a)))):
+    """The first power."""
+    if is_tensor(a) and out is None and not options:
+        return a.clone()  # torch.compile can trace this much.
+    dtype = as_dtype(options.get("dtype")) or dtype_of(a)
+    is_scaled = options.get("alpha", 1) != 1 or options.get("beta", 0) != 0
+    if is_scaled or is_integer(dtype) or not (out is None or can_assign(out, a)):
         return _times_one(a, False, out, options)
     with on_stream(a, options.get("stream")):
-        exact = copy()
+        copy = sum_or_copy(a, (), dtype)
         _times_one(a, False, out, options)  # For its checks of the options and of out.
-        if out is not None and out.dtype == a.dtype:
-            out[...] = exact
-    return exact if out is None else out
+        if out is not None:
+            out[...] = copy
+    return copy if out is None else out
 
 
 def _times_one(a: Any, as_identity: bool, out: Any, options: MatmulOptions) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from matmill.dtypes import DEVICE_DTYPES
+from matmill.dtypes import DEVICE_DTYPES, DType
 from matmill.problem import ArraySpec, alignment_of, dense_strides
 
 _HOST_KINDS = (1, 3)  # kDLCPU, kDLCUDAHost
@@ -159,9 +159,9 @@ def home(*arrays: Any) -> tuple[Any, Any]:
     )
 
 
-def check_not_narrowed(made: ArraySpec, wanted: ArraySpec) -> None:
-    if made.dtype != wanted.dtype:
+def check_not_narrowed(made: DType, wanted: DType) -> None:
+    if made != wanted:
         raise TypeError(
-            f"the result is {wanted.dtype}, and its library would narrow it to {made.dtype}: "
+            f"the result is {wanted}, and its library would narrow it to {made}: "
             "enable 64-bit types there (x64 in JAX), or pass a narrower dtype="
         )

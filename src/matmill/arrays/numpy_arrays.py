@@ -63,6 +63,8 @@ class NumPyLibrary(Library):
         return ArraySpec(shape, strides, dtype, alignment_of(misalignment))
 
     def plain(self, array: Any) -> NDArray[Any]:
+        if type(array) is np.ndarray and array.flags.aligned and array.dtype.isnative:
+            return array
         if (dask := sys.modules.get("dask.array")) and isinstance(array, dask.Array):
             array = array.compute()
         for kind in set(leaf_types(array)) - {np.ndarray}:

@@ -6,9 +6,10 @@ So its gradients, its tracing and its laziness carry through them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,12 +20,15 @@ from matmill.dtypes import DType
 from matmill.problem import Shape
 
 _PROTOCOLS = ("__dlpack__", "__array_namespace__", "__array_function__")
+_INT = frozenset([int])
+
+Result = TypeVar("Result")
 
 
 def as_array(x: Any, *, is_checked: bool) -> Any:
     """Lists, and whatever else belongs to no other library, become NumPy's."""
     is_numpy = isinstance(x, (np.ndarray, np.generic))  # torch.compile cannot trace their union.
-    if not is_numpy and any(hasattr(type(x), name) for name in _PROTOCOLS):
+    if not is_numpy and (is_tensor(x) or any(hasattr(type(x), name) for name in _PROTOCOLS)):
         return x
     if is_checked:
         check_integers_kept(x)
@@ -35,11 +39,22 @@ def is_tensor(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
+def is_dask(x: Any) -> bool:
+    return hasattr(x, "__dask_graph__")
+
+
 def dtype_of(array: Any) -> DType:
+    if isinstance(dtype := array.dtype, np.dtype):
+        return dtype
     try:
-        return np.dtype(as_dtype(array.dtype))
+        return _numpy_dtype(dtype)
     except TypeError:  # A library with type objects of its own.
         return foreign.view(array).spec.dtype
+
+
+@functools.lru_cache(256)
+def _numpy_dtype(theirs: Any) -> DType:
+    return np.dtype(as_dtype(theirs))
 
 
 def shape_of(x: Any) -> Shape:
@@ -55,13 +70,18 @@ def shape_of(x: Any) -> Shape:
 def strides_of(x: Any) -> Shape | None:
     """In any unit. None where the library has no views, or does not show them."""
     strides = x.stride() if is_tensor(x) else getattr(x, "strides", None)
-    is_shown = isinstance(strides, tuple) and is_known(shape_of(x)) and is_known(strides)
-    return strides if is_shown else None
+    return strides if isinstance(strides, tuple) and is_known(strides) else None
 
 
 def is_known(sizes: Iterable[Any]) -> bool:
     """Whether none is a symbol. Those cannot be hashed, and comparing them would fix them."""
-    return set(map(type, sizes)) <= {int}
+    return set(map(type, sizes)) <= _INT
+
+
+def cached_if_known(function: Callable[..., Result]) -> Callable[..., Result]:
+    """The result takes one more argument, first: all the sizes that the others hold."""
+    cached = functools.lru_cache(1024)(function)
+    return lambda sizes, *arguments: (cached if is_known(sizes) else function)(*arguments)
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
@@ -77,22 +97,9 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
 def reshape(x: Any, shape: Shape) -> Any:
     if x.shape == shape:
         return x
+    if is_dask(x) and 0 in shape:  # It cannot work out an empty array's chunks.
+        return np.zeros_like(x, shape=shape)
     return x.reshape(shape) if hasattr(x, "reshape") else foreign.home(x)[0].reshape(x, shape)
-
-
-def cast(x: Any, dtype: DType) -> Any:
-    """Of a NumPy array or a tensor, as is `assign`."""
-    if is_tensor(x):
-        return x.to(getattr(sys.modules["torch"], dtype.name))
-    return x.astype(dtype, copy=False)
-
-
-def assign(out: Any, x: Any) -> Any:
-    """Returns `out`, or `x` if there is none. They may overlap."""
-    if out is None:
-        return x
-    out[...] = x.clone() if is_tensor(x) else x
-    return out
 
 
 def diagonal(x: Any, first: int, second: int) -> Any:

@@ -14,6 +14,10 @@ from matmill.contractions.evaluation import evaluate
 from matmill.frameworks import check_meaning
 from matmill.options import Given, Options, Scalars, parse_options
 
+# What `split_options` gives where there are none, which would take a tenth of a small call.
+_EINSUM_DEFAULTS = split_options(None, {"casting": "safe"})
+_TENSORDOT_DEFAULTS = split_options(None, {})
+
 
 def einsum(
     subscripts: Any,
@@ -34,12 +38,11 @@ def einsum(
             from left to right, and a path from `numpy.einsum_path` is followed.
     """
     text, given = parsing.split_arguments((subscripts, *operands))
-    if options.get("overflow") != "raise" and options.get("modulus") is None:  # They lose nothing.
-        options.setdefault("casting", "safe")
+    if options and options.get("overflow") != "raise" and options.get("modulus") is None:
+        options.setdefault("casting", "safe")  # Those two lose nothing, whatever the types.
+    settings = split_options(out, options) if options else _EINSUM_DEFAULTS
     arrays = _as_arrays(given, options)
-    return _contract(
-        text, arrays, single_out(out), parsing.hashable(optimize), *split_options(out, options)
-    )
+    return _contract(text, arrays, single_out(out), parsing.hashable(optimize), *settings)
 
 
 def tensordot(
@@ -48,7 +51,8 @@ def tensordot(
     """`numpy.tensordot`, for every type and array library. The options are `matmul`'s."""
     x, y = _as_arrays((a, b), options)
     text = parsing.for_tensordot(tuple(x.shape), tuple(y.shape), axes)
-    result = _contract(text, (x, y), single_out(out), True, *split_options(out, options))
+    settings = split_options(out, options) if options else _TENSORDOT_DEFAULTS
+    result = _contract(text, (x, y), single_out(out), True, *settings)
     return np.asarray(result) if isinstance(result, np.generic) else result
 
 
@@ -80,10 +84,10 @@ def contract(
     if out is not None and (isinstance(out, np.generic) or not hasattr(out, "shape")):
         raise TypeError(f"return arrays must be of ArrayType, and out is a {type(out).__name__}")
     shapes = tuple(map(shape_of, arrays))
-    are_known = all(map(is_known, shapes))
-    if not isinstance(optimize, tuple) and (options.is_invariant or not are_known):
+    sizes = sum(shapes, ())
+    if not isinstance(optimize, tuple) and (options.is_invariant or not is_known(sizes)):
         optimize = False  # The cheapest order depends on the sizes.
-    path = (parsing.path_for if are_known else parsing.path_for.__wrapped__)(text, shapes, optimize)
+    path = parsing.path_for(sizes, text, shapes, optimize)
     if out is not None:  # A `numpy.matrix` cannot be reshaped freely.
         evaluate(path, arrays, out.A if isinstance(out, np.matrix) else out, scalars, options)
         return out

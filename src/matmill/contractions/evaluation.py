@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill import frameworks
+from matmill.arrays.copies import can_assign, has_accurate_sum, sum_or_copy
 from matmill.arrays.operations import (
-    assign,
-    cast,
     diagonal,
     dtype_of,
-    is_tensor,
+    is_known,
     ones,
     reshape,
     shape_of,
@@ -22,8 +21,8 @@ from matmill.arrays.operations import (
     transpose,
 )
 from matmill.contractions.pairs import Axes, Pairing, Side, pair
-from matmill.contractions.subscripts import Path
-from matmill.dtypes import DType, common_dtype, is_integer
+from matmill.contractions.subscripts import Input, Path
+from matmill.dtypes import HALVES, DType, common_dtype, is_integer
 from matmill.options import Options, Scalars, with_scaling
 from matmill.problem import ArraySpec
 from matmill.run.job import make_request
@@ -37,166 +36,158 @@ class Term(NamedTuple):
 
     @property
     def axes(self) -> Axes:
-        return Axes(self.labels, shape_of(self.array), strides_of(self.array))
+        array, labels = self
+        if is_known(shape := tuple(array.shape)) or is_known(shape := shape_of(array)):
+            return Axes(labels, shape, strides_of(array))
+        return Axes(labels, shape, None)
 
     def ordered(self, labels: str) -> Any:
+        if labels == self.labels:
+            return self.array
         return transpose(self.array, tuple(map(self.labels.index, labels)))
+
+    def without(self, labels: str) -> str:
+        return "".join([x for x in self.labels if x not in labels])
+
+
+class Arithmetic(NamedTuple):
+    """Every contraction is taken in the type of the whole."""
+
+    dtype: DType  # Of the result.
+    inner: Options  # For the contractions on the way.
+    last: Options
+    may_split: bool  # Whether a sum may be stored in parts, which are then added.
 
 
 def evaluate(
     path: Path, operands: Sequence[Any], out: Any, scalars: Scalars, options: Options
 ) -> Any:
-    shape = tuple(path.sizes[x] for x in path.output)
-    if out is not None and tuple(out.shape) != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}, and the result has shape {shape}")
-    types = tuple(map(dtype_of, operands))
-    inner, last = _options_for(types, None if out is None else dtype_of(out), options)
-    output = "".join(x for x in path.output if path.sizes[x] != 1)
-    terms = list(map(_simplified, operands, path.inputs))
-
-    def reduced(term: Term, others: Sequence[Term]) -> Term:
-        return _summed(term, output + "".join(x.labels for x in others), inner)
-
-    for positions in path.pairs:
-        x, y = (terms[i] for i in positions)
-        terms = [term for i, term in enumerate(terms) if i not in positions]
-        x = reduced(x, [y, *terms])
-        y = reduced(y, [x, *terms])
-        if not terms:
+    if out is not None and tuple(out.shape) != path.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, and the result has shape {path.shape}")
+    dtype, inner, last, may_split = _arithmetic(
+        tuple(map(dtype_of, operands)), None if out is None else dtype_of(out), options
+    )
+    terms, output = list(map(_term, operands, path.inputs)), path.output
+    target = None if out is None else Term(reshape(out, path.output_shape), output)
+    for first, second, kept in path.steps:
+        x = _summed(terms[first], kept + terms[second].labels, inner)
+        y = _summed(terms[second], kept + x.labels, inner)
+        terms = [term for term in terms if term is not terms[first] and term is not terms[second]]
+        pairing = _paired(x, y, kept, inner, may_split)
+        if not (terms or pairing.is_split):
             break
-        terms.append(_on_the_way(x, y, output + "".join(z.labels for z in terms), inner))
+        terms.append(_on_the_way(x, y, pairing, inner))
     else:
         (x,) = terms
-        sums, is_bare = len(x.labels) > len(output), scalars is None and not last.modulus
-        if is_bare and last.dtype and _would_be_spoilt(x.array, out, sums, last):
-            result = _own_sum(Term(cast(x.array, last.dtype), x.labels), output)
-            return assign(out, reshape(result.ordered(output), shape))
-        is_kept = is_bare and out is None and last.dtype == types[0]
-        if is_kept and (not sums or _has_sum(x.array, inner)):
-            return reshape(reduced(x, []).ordered(output), shape)
+        if scalars is None and not last.modulus:
+            if out is None and not x.without(output) and dtype_of(x.array) == dtype:
+                return reshape(x.ordered(output), path.shape)  # A view, as NumPy gives.
+            if result := _without_product(x, output, last, out):
+                if target is None:
+                    return reshape(result.ordered(output), path.shape)
+                target.array[...] = result.ordered(output)
+                return out
         y = _ones_for(x, output)
-    target = None if out is None else Term(reshape(out, tuple(n for n in shape if n != 1)), output)
+        pairing = _paired(x, y, output, last)
     try:
-        result = _contracted(x, y, output, with_scaling(last, scalars), scalars, target)
+        if target:
+            _multiply_into(x, y, pairing, target, scalars, last)
+            return out
+        return reshape(_contracted(x, y, pairing, scalars, last).ordered(output), path.shape)
     except OverflowError as error:
-        raise _repositioned(error, pair(x.axes, y.axes, output, last.is_invariant), path) from None
-    return reshape(result.ordered(output), shape) if out is None else out
+        raise _repositioned(error, pairing, path) from None
 
 
 @functools.lru_cache(1024)
-def _options_for(
-    types: tuple[DType, ...], out: DType | None, options: Options
-) -> tuple[Options, Options]:
-    """For the contractions on the way, and for the last. All are taken in the type of the whole."""
-
+def _arithmetic(types: tuple[DType, ...], out: DType | None, options: Options) -> Arithmetic:
     is_exact = bool(options.modulus or options.checks_overflow)
     is_widened = out is not None and options.dtype is None and not is_exact  # As NumPy's is.
     common = common_dtype((*types, out) if out is not None and is_widened else types, is_exact)
     into = None if out is None else ArraySpec.dense((), out)
     for each in types:  # For the errors of each one's cast.
         a, b = (ArraySpec.dense((1,), x) for x in (each, common if options.dtype is None else each))
-        dtype = make_request(a, b, into, options).dtype
-    last = options.cast_to(dtype)
+        dtype = inner = make_request(a, b, into, options).dtype
     if options.checks_overflow and dtype.kind in "iu" and not options.modulus:
         # Only the result need fit its type. A term may be negative though an unsigned sum is not.
-        is_unsigned = all(x.kind in "bu" for x in types)
-        dtype = np.dtype(np.uint64 if is_unsigned else np.int64)
-    return with_scaling(options.cast_to(dtype), None), last
+        inner = np.dtype(np.uint64 if all(x.kind in "bu" for x in types) else np.int64)
+    is_fixed = options.checks_overflow or options.is_invariant or options.strategy
+    return Arithmetic(
+        dtype,
+        with_scaling(options.cast_to(inner), None),
+        options.cast_to(dtype),
+        may_split=not (is_fixed or dtype in HALVES or dtype.hasobject),
+    )
 
 
-def _simplified(array: Any, labels: str) -> Term:
-    """With its diagonals taken, and without its axes of one."""
-    for label in dict.fromkeys(labels):
-        while labels.count(label) > 1:
-            first = labels.index(label)
-            array = diagonal(array, first, labels.index(label, first + 1))
-            labels = labels.replace(label, "", 2) + label
-    sizes = {x: size for x, size in zip(labels, array.shape, strict=True) if size != 1}
-    return Term(reshape(array, tuple(sizes.values())), "".join(sizes))
+def _term(array: Any, given: Input) -> Term:
+    for first, second in given.diagonals:
+        array = diagonal(array, first, second)
+    return Term(array if given.shape is None else reshape(array, given.shape), given.labels)
+
+
+def _paired(x: Term, y: Term, kept: str, options: Options, may_split: bool = False) -> Pairing:
+    a, b = x.axes, y.axes
+    return pair(a.shape + b.shape, a, b, kept, options.is_invariant, may_split)
+
+
+def _summed(term: Term, kept: str, options: Options) -> Term:
+    if not term.labels.strip(kept):  # The quickest test that all are kept.
+        return term
+    if result := _without_product(term, kept, options):
+        return result
+    y = _ones_for(term, kept)
+    return _on_the_way(term, y, _paired(term, y, kept, options), options)
+
+
+def _without_product(term: Term, kept: str, options: Options, out: Any = None) -> Term | None:
+    """Its sum or its copy, where a product with ones could spoil it, or would only be slower."""
+    array, summed, dtype = term.array, term.without(kept), np.dtype(options.dtype)
+    if summed and dtype.kind != "c":
+        is_better = has_accurate_sum(array) and _is_plain_float(array, options)
+    else:
+        is_better = not is_integer(dtype)
+    if not (is_better and (out is None or can_assign(out, array))):
+        return None
+    axes = list(map(term.labels.index, sorted(summed)))  # An order that no stride changes.
+    return Term(sum_or_copy(array, axes, dtype, options.is_invariant), term.without(summed))
 
 
 def _is_plain_float(array: Any, options: Options) -> bool:
     """Its library's own elementwise product is then right, and has no type to convert to."""
-    is_asked = options.device or options.strategy or options.is_invariant
-    is_kept = (dtype := dtype_of(array)) == options.dtype
-    return is_kept and not (is_asked or is_integer(dtype) or dtype.hasobject)
-
-
-def _has_sum(array: Any, options: Options) -> bool:
-    """NumPy adds along an outer axis one term at a time, in the array's own type."""
-    is_accurate = is_tensor(array) or (
-        hasattr(array, "sum") and not isinstance(array, np.ndarray) and array.dtype.itemsize > 2
-    )
-    return (is_accurate or _is_complex_numpy(array)) and _is_plain_float(array, options)
-
-
-def _is_complex_numpy(array: Any) -> bool:
-    """Multiplying it by ones would turn Inf + 0j into Inf + NaN·j."""
-    return type(array) is np.ndarray and array.dtype.kind == "c"
-
-
-def _would_be_spoilt(array: Any, out: Any, sums: bool, options: Options) -> bool:
-    """Whether a lone operand may have a -0.0 or a complex Inf, which multiplying would change."""
-    is_ours = type(array) is np.ndarray or is_tensor(array)
-    is_alike = out is None or (type(out) is type(array) and out.device == array.device)
-    kinds = "" if sums and options.is_invariant else "c" if sums else "fc"
-    return is_ours and is_alike and np.dtype(options.dtype).kind in kinds
-
-
-def _own_sum(term: Term, kept: str) -> Term:
-    """By its library's `sum`."""
-    axes = tuple(i for i, x in enumerate(term.labels) if x not in kept)
-    array, labels = term.array, "".join(x for x in term.labels if x in kept)
-    if axes and _is_complex_numpy(array):
-        with np.errstate(all="ignore"):
-            wide = array.sum(axes, np.promote_types(array.dtype, complex))
-            return Term(np.asarray(wide, array.dtype), labels)
-    return Term(array.sum(axes), labels) if axes else term
+    if options.device or options.strategy or options.is_invariant:
+        return False
+    return (dtype := dtype_of(array)) == options.dtype and dtype.kind not in "biuO"
 
 
 def _ones_for(term: Term, kept: str) -> Term:
-    summed = "".join(x for x in term.labels if x not in kept)
+    summed = term.without(kept)
     return Term(ones(term.array, term.axes.sizes(summed)), summed)
 
 
-def _summed(term: Term, kept: str, options: Options) -> Term:
-    if set(term.labels) <= set(kept):
-        return term
-    if _has_sum(term.array, options):
-        return _own_sum(term, kept)
-    return _on_the_way(term, _ones_for(term, kept), kept, options)
-
-
-def _on_the_way(x: Term, y: Term, kept: str, options: Options) -> Term:
+def _on_the_way(x: Term, y: Term, pairing: Pairing, options: Options) -> Term:
     try:
-        return _contracted(x, y, kept, options)
+        return _contracted(x, y, pairing, None, options)
     except OverflowError as error:
+        if "value" not in vars(error):  # An object's own.
+            raise
         raise OverflowError(
             f"on the way to the result, an element is {vars(error)['value']}, which does not fit "
             f"{options.dtype}: use a modulus, or a float type"
         ) from None
 
 
-def _contracted(
-    x: Term, y: Term, kept: str, options: Options, scalars: Scalars = None, out: Term | None = None
-) -> Term:
-    pairing = pair(x.axes, y.axes, kept, options.is_invariant)
-    if out:
-        _multiply_into(x, y, pairing, out, scalars, options)
-        return out
-    product = NotImplemented
-    is_elementwise = not pairing.ranks[1] and type(x.array) is type(y.array)
-    if is_elementwise and not scalars and all(_is_plain_float(z.array, options) for z in (x, y)):
+def _contracted(x: Term, y: Term, pairing: Pairing, scalars: Scalars, options: Options) -> Term:
+    is_elementwise = not (pairing.ranks[1] or scalars) and type(x.array) is type(y.array)
+    if is_elementwise and _is_plain_float(x.array, options) and _is_plain_float(y.array, options):
         with np.errstate(all="ignore"):
-            return Term(_aligned(x, pairing.labels) * _aligned(y, pairing.labels), pairing.labels)
+            return Term(_aligned(x, pairing) * _aligned(y, pairing), pairing.labels)
+    product = NotImplemented
     if (pairing.a.is_copied or pairing.b.is_copied) and not scalars:
-        a, b = (
-            reshape(transpose(z.array, side.axes), side.nested_shape)
-            for z, side in ((x, pairing.a), (y, pairing.b))
-        )
+        a = reshape(x.ordered(pairing.a.labels), pairing.a.nested_shape)
+        b = reshape(y.ordered(pairing.b.labels), pairing.b.nested_shape)
         product = multiply_nested(a, b, pairing.ranks, options)
     if product is NotImplemented:
-        a, b = _matrices(x.array, pairing.a), _matrices(y.array, pairing.b)
+        a, b = _matrices(x, pairing.a), _matrices(y, pairing.b)
         product = frameworks.multiply_with(a, b, None, scalars, options)
     return Term(reshape(product, pairing.shape), pairing.labels)
 
@@ -205,38 +196,35 @@ def _multiply_into(
     x: Term, y: Term, pairing: Pairing, out: Term, scalars: Scalars, options: Options
 ) -> None:
     """Straight into it where it can be seen as the product's matrices, and else by a copy."""
-    a, b, target = (
-        _matrices(x.array, pairing.a),
-        _matrices(y.array, pairing.b),
-        out.ordered(pairing.labels),
-    )
+    a, b, target = _matrices(x, pairing.a), _matrices(y, pairing.b), out.ordered(pairing.labels)
     matrices = reshape(target, pairing.product_shape)
     frameworks.multiply_with(a, b, matrices, scalars, options)
-    cut = pairing.batch_rank + pairing.ranks[0]
-    sides = pairing.labels[pairing.batch_rank : cut], pairing.labels[cut:]
-    is_view = out.axes.strides is not None and all(map(out.axes.is_one_axis, sides))
+    axes = out.axes
+    is_view = axes.strides is not None and all(map(axes.is_one_axis, pairing.sides))
     if not is_view and 0 not in pairing.shape:
         target[...] = reshape(matrices, pairing.shape)
 
 
-def _aligned(term: Term, labels: str) -> Any:
+def _aligned(term: Term, pairing: Pairing) -> Any:
     """Ready to be broadcast."""
-    sizes = dict(zip(term.labels, term.array.shape, strict=True))
-    array = term.ordered("".join(x for x in labels if x in sizes))
-    return reshape(array, tuple(sizes.get(x, 1) for x in labels))
+    own, axes = term.labels, zip(pairing.labels, pairing.shape, strict=True)
+    array = term.ordered("".join([x for x in pairing.labels if x in own]))
+    return reshape(array, tuple([size if x in own else 1 for x, size in axes]))
 
 
-def _matrices(array: Any, side: Side) -> Any:
-    if side.turned_axes is None:
-        return reshape(transpose(array, side.axes), side.shape)
+def _matrices(term: Term, side: Side) -> Any:
+    if side.turned_labels is None:
+        return reshape(term.ordered(side.labels), side.shape)
     *batch, rows, cols = side.shape
-    turned = reshape(transpose(array, side.turned_axes), (*batch, cols, rows))
+    turned = reshape(term.ordered(side.turned_labels), (*batch, cols, rows))
     return transpose(turned, (*range(len(batch)), len(batch) + 1, len(batch)))
 
 
 def _repositioned(error: OverflowError, pairing: Pairing, path: Path) -> OverflowError:
     """From the product's matrices to the result's own axes."""
+    if vars(error).get("position") is None:  # An object's own.
+        return error
     position, value, dtype = (vars(error)[x] for x in ("position", "value", "dtype"))
     flat = np.ravel_multi_index(position, pairing.product_shape)
     indices = dict(zip(pairing.labels, np.unravel_index(flat, pairing.shape), strict=True))
-    return overflow_error(tuple(int(indices.get(x, 0)) for x in path.output), value, dtype)
+    return overflow_error(tuple(int(indices.get(x, 0)) for x in path.labels), value, dtype)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
 
-from matmill.arrays.operations import is_known
+from matmill.arrays.operations import cached_if_known, is_known
 from matmill.problem import Shape, joined_axes
 
 _SHORTEST_SIDE = 96  # A side this long is not worth a copy to lengthen: its rest joins the batch.
+# A sum is split only to spare a copy of so many elements, into parts that are so much smaller than
+# that copy, and where each matrix still has contiguous lines of so many elements.
+_FEWEST_SPARED, _LEAST_SHRINKING, _SHORTEST_LINE = 1 << 20, 16, 32
 
 
 class Axes(NamedTuple):
@@ -41,12 +43,12 @@ class Axes(NamedTuple):
 class Side(NamedTuple):
     """How an operand becomes a batch of matrices."""
 
-    axes: Shape  # Batch, rows, columns.
+    labels: str  # Batch, rows, columns.
     nested_shape: Shape  # With the whole batch, and with the rows and columns still apart.
     shape: Shape
     is_copied: bool
-    #: For a copy: the axes with columns before rows, if that keeps the innermost in its place.
-    turned_axes: Shape | None
+    #: For a copy: the labels with columns before rows, if that keeps the innermost in its place.
+    turned_labels: str | None
 
 
 class Pairing(NamedTuple):
@@ -56,33 +58,52 @@ class Pairing(NamedTuple):
     labels: str  # Of the result.
     shape: Shape
     product_shape: Shape
-    batch_rank: int
+    sides: tuple[str, str]  # The labels of M and of N.
+    is_split: bool  # Some of the result's labels are still to be summed.
 
 
-def pair(a: Axes, b: Axes, kept: str, is_invariant: bool = False) -> Pairing:
+@cached_if_known
+def pair(a: Axes, b: Axes, kept: str, is_invariant: bool, may_split: bool) -> Pairing:
     """Every label that only one of them has is among those `kept`.
 
     If it `is_invariant`, terms are summed in an order that no size or stride changes.
     """
-    return (_kept_pairing if is_known(a.shape + b.shape) else _pairing)(a, b, kept, is_invariant)
-
-
-def _pairing(a: Axes, b: Axes, kept: str, is_invariant: bool) -> Pairing:
-    larger = b if is_known(a.shape + b.shape) and a.size(a.labels) < b.size(b.labels) else a
+    is_sized = is_known(a.shape + b.shape)
+    larger, smaller = (b, a) if is_sized and a.size(a.labels) < b.size(b.labels) else (a, b)
     shared = "".join(x for x in a.labels if x in b.labels)
-    k = "".join(x for x in shared if x not in kept)
-    k = "".join(sorted(k)) if is_invariant else larger.outermost_first(k)
+    summed = "".join(x for x in shared if x not in kept)
+    k = "".join(sorted(summed)) if is_invariant else larger.outermost_first(summed)
+    if may_split and is_sized:
+        k = _part_in_place(larger, smaller, k)
     (a_outer, m), (b_outer, n) = _own_axes(a, b, k), _own_axes(b, a, k)
-    batch = larger.outermost_first("".join(x for x in shared if x in kept)) + a_outer + b_outer
+    batch = larger.outermost_first("".join(x for x in shared if x not in k)) + a_outer + b_outer
     sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))
     shape = tuple(sizes[x] for x in batch + m + n)
     return Pairing(
-        _side(a, batch, m, k), _side(b, batch, k, n), (len(m), len(k), len(n)),
-        batch + m + n, shape, (*shape[: len(batch)], a.size(m), b.size(n)), len(batch),
+        _side(a, batch, m, k), _side(b, batch, k, n), (len(m), len(k), len(n)), batch + m + n,
+        shape, (*shape[: len(batch)], a.size(m), b.size(n)), (m, n), len(k) < len(summed),
     )  # fmt: skip
 
 
-_kept_pairing = functools.lru_cache(1024)(_pairing)
+def _part_in_place(x: Axes, other: Axes, k: str) -> str:
+    """The longest part of `k` along which `x` needs no copy, if that pays, and else all of it.
+
+    The rest joins the batch, and is summed afterwards, as in split-K. A product with a narrow
+    operand is bound by memory, and a copy would triple its traffic.
+    """
+    if x.strides is None or x.is_one_axis(k) or x.size(x.labels) < _FEWEST_SPARED:
+        return k
+    width = other.size("".join(label for label in other.labels if label not in x.labels))
+    innermost = x.outermost_first(x.labels)[-1]
+
+    def pays(part: str) -> bool:
+        side = _own_axes(x, other, part)[1]
+        line = part if innermost in part else side if innermost in side else ""
+        is_view = x.is_one_axis(part) and x.is_one_axis(side) and x.size(line) >= _SHORTEST_LINE
+        return is_view and x.size(part) >= _LEAST_SHRINKING * width
+
+    parts = (k[start:stop] for stop in range(len(k) + 1) for start in range(stop))
+    return max(filter(pays, parts), key=x.size, default=k)
 
 
 def _own_axes(x: Axes, other: Axes, k: str) -> tuple[str, str]:
@@ -105,9 +126,9 @@ def _side(x: Axes, batch: str, rows: str, cols: str) -> Side:
     is_copied = not (x.is_one_axis(rows) and x.is_one_axis(cols))
     is_turned = is_copied and x.strides and x.outermost_first(rows + cols)[-1] in rows
     return Side(
-        tuple(map(x.labels.index, own + rows + cols)),
+        own + rows + cols,
         leading + x.sizes(rows + cols),
         (*leading, x.size(rows), x.size(cols)),
         is_copied,
-        tuple(map(x.labels.index, own + cols + rows)) if is_turned else None,
+        own + cols + rows if is_turned else None,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import string
 from collections.abc import Sequence
@@ -10,19 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from matmill.arrays.operations import cached_if_known
 from matmill.problem import Shape
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
-class Path(NamedTuple):
-    """A label is one character. No two axes with one label differ in size, unless one has 1."""
+class Input(NamedTuple):
+    """How an operand loses its repeated labels, and its axes of one. A label is one character."""
 
-    inputs: tuple[str, ...]
-    output: str
-    sizes: dict[str, int]
+    diagonals: tuple[tuple[int, int], ...]  # Each pair of axes becomes the last axis.
+    shape: Shape | None  # After that, if it had any axis of one.
+    labels: str
+
+
+class Path(NamedTuple):
+    inputs: tuple[Input, ...]
     #: Each takes the operands at two positions from the list, and appends their contraction.
-    pairs: tuple[tuple[int, int], ...]
+    #: That keeps these labels.
+    steps: tuple[tuple[int, int, str], ...]
+    labels: str  # Of the result.
+    shape: Shape
+    output: str  # The same two, without the axes of one.
+    output_shape: Shape
 
 
 def split_arguments(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -86,7 +95,7 @@ def hashable(optimize: Any) -> Any:
     return tuple(tuple(step) for step in optimize if step != "einsum_path")
 
 
-@functools.lru_cache(1024)
+@cached_if_known
 def path_for(subscripts: str, shapes: tuple[Shape, ...], optimize: Any) -> Path:
     import opt_einsum
 
@@ -106,7 +115,23 @@ def path_for(subscripts: str, shapes: tuple[Shape, ...], optimize: Any) -> Path:
             steps = opt_einsum.contract_path(equation, *known, shapes=True, optimize=way)[0]
         except KeyError as error:
             raise ValueError(f"unknown optimize={optimize!r}: {error.args[0]}") from None
-    return Path(inputs, output, sizes, _pairs(steps, len(shapes)))
+    terms, result = tuple(map(_input, inputs, shapes)), tuple(sizes[x] for x in output)
+    kept = "".join(x for x in output if sizes[x] != 1)
+    pairs = _pairs(steps, [x.labels for x in terms], kept)
+    return Path(terms, pairs, output, result, kept, tuple(sizes[x] for x in kept))
+
+
+def _input(labels: str, shape: Shape) -> Input:
+    sizes, diagonals = dict(zip(labels, shape, strict=True)), []
+    for label in sizes:
+        while labels.count(label) > 1:
+            first = labels.index(label)
+            diagonals.append((first, labels.index(label, first + 1)))
+            labels = labels.replace(label, "", 2) + label
+    kept = "".join(x for x in labels if sizes[x] != 1)
+    return Input(
+        tuple(diagonals), None if kept == labels else tuple(map(sizes.__getitem__, kept)), kept
+    )
 
 
 def _sizes(inputs: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
@@ -130,16 +155,20 @@ def _sizes(inputs: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
     return sizes
 
 
-def _pairs(steps: Sequence[Sequence[int]], count: int) -> tuple[tuple[int, int], ...]:
+def _pairs(
+    steps: Sequence[Sequence[int]], inputs: Sequence[str], output: str
+) -> tuple[tuple[int, int, str], ...]:
     """A step of a path may take any number of operands. They then go from left to right."""
-    theirs, ours, pairs = list(range(count)), list(range(count)), []
+    theirs, ours, pairs = list(range(len(inputs))), dict(enumerate(inputs)), []
     for step in steps:
         if not step or len(set(step)) < len(step) or not set(step) <= set(range(len(theirs))):
             raise ValueError(f"the path's step {tuple(step)} does not fit {len(theirs)} operands")
         first, *others = chosen = [theirs[i] for i in sorted(step)]
         for other in others:
-            pairs.append((ours.index(first), ours.index(other)))
-            ours = [*(x for x in ours if x not in (first, other)), first]
+            positions = list(ours).index(first), list(ours).index(other)
+            labels = ours.pop(first) + ours.pop(other)
+            pairs.append((*positions, output + "".join(ours.values())))
+            ours[first] = labels
         theirs = [*(x for x in theirs if x not in chosen), first]
     if len(theirs) > 1:
         raise ValueError(f"Invalid einsum_path is specified: it leaves {len(theirs)} operands")

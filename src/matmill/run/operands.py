@@ -126,7 +126,7 @@ class Operands:
         xp, device = foreign.home(*self.inputs)
         dtype = getattr(xp, spec.dtype.name, spec.dtype)
         array = xp.empty(spec.shape, dtype=dtype, device=device)
-        foreign.check_not_narrowed(foreign.view(array).spec, spec)
+        foreign.check_not_narrowed(foreign.view(array).spec.dtype, spec.dtype)
         return array
 
     def check_exact(self, options: Options) -> None:
@@ -140,7 +140,7 @@ class Operands:
             return in_subclass(self.maker.from_numpy(result), (a, b))
         xp, device = foreign.home(*self.inputs)
         made = xp.asarray(result, device=device)
-        foreign.check_not_narrowed(foreign.view(made).spec, NUMPY.describe(result))
+        foreign.check_not_narrowed(foreign.view(made).spec.dtype, result.dtype)
         return made
 
 
