@@ -194,6 +194,12 @@ def test_the_type_that_an_overflow_names_can_be_asked_for():
         matmill.matmul([-1], [1], **options)
 
 
+def test_a_wider_out_widens_every_checked_step():
+    a, out = FIBONACCI.astype(np.int8), np.empty((2, 2), np.int64)
+    assert matmill.matrix_power(a, 40, out=out, overflow="raise")[0, 1] == 102334155
+    assert matmill.multi_dot([a] * 30, out=out, overflow="raise")[0, 1] == 832040
+
+
 def test_the_type_of_a_chain_does_not_depend_on_its_order():
     for order in itertools.permutations(["int8", "uint8", "float16"]):
         assert matmill.multi_dot([np.ones((2, 2), x) for x in order]).dtype == np.result_type(

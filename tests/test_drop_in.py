@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import weakref
 
 import pytest
 from support import output_of, python_process
@@ -277,3 +278,14 @@ def test_blocks_may_overlap_as_they_do_in_threads():
         assert torch.equal(x @ x, x)
     with pytest.raises(RuntimeError, match="not implemented"):
         x @ x
+
+
+def test_a_hold_ends_once_and_nothing_keeps_it():
+    x, stale = torch.eye(3, dtype=torch.bool), matmill.enable()
+    matmill.disable()
+    assert weakref.ref(matmill.enable())() is None
+    with matmill.enable(), (spent := matmill.enable()):
+        pass
+    spent.__exit__(), stale.__exit__()
+    assert torch.equal(x @ x, x)
+    matmill.disable()

@@ -54,6 +54,13 @@ def test_known_answers_and_refusals():
         by_name = jax.vmap(whole, (0, None), spmd_axis_name="i")
         assert jax.grad(lambda w: by_name(x, w).sum())(w)[:, 0].tolist() == [24, 28, 32, 36]
 
+        by_groups = jax.shard_map(
+            matmill.grouped_matmul, mesh=automatic, in_specs=(P("i"), P(), P("i")), out_specs=P("i")
+        )
+        ends = jnp.array([1, 2, 0, 2])  # The first row alone is in group 0.
+        of_experts = jax.grad(lambda z: by_groups(x, z, ends).sum())(jnp.stack([w, w]))
+        assert of_experts[:, :, 0].tolist() == [[0, 1, 2, 3], [24, 27, 30, 33]]
+
         with pytest.raises(ValueError, match="has no one sharding.*reshard"):
             matmill.matmul(put(x, explicit, None, "i"), put(w, explicit, "i"))
 

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
 from matmill.api import MatmulOptions, matmul, single_out
@@ -35,9 +36,8 @@ def matrix_power(a: Any, n: int, *, out: Any = None, **options: Unpack[MatmulOpt
     The options are `matmul`'s. `out`, `alpha` and `beta` apply to the last product, and the rest
     to every one. No power above the n-th is formed.
     """
-    power = _power(
-        as_array(a, is_checked=options.get("overflow") == "raise"), n, single_out(out), options
-    )
+    array = as_array(a, is_checked=options.get("overflow") == "raise")
+    power = _power(array, n, single_out(out), options)
     return power if out is not None else in_subclass(power, [a])
 
 
@@ -54,7 +54,7 @@ def _power(a: Any, n: int, out: Any, options: MatmulOptions) -> Any:
     exponents = [n]  # Each is one more than the next, or twice it.
     while (last := exponents[-1]) > 2:
         exponents.append(last - 1 if last % 2 else last // 2)
-    power, inner = a, _inner_options(out, options)
+    power, inner = a, _inner_options(a, out, options)
     for exponent in reversed(exponents[1:]):
         power = _inner_product(f"the power {exponent}", power, a if exponent % 2 else power, inner)
     return matmul(power, a if n % 2 else power, out, **options)
@@ -64,8 +64,7 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     """The product of two or more matrices, in the order that needs the fewest multiplications.
 
     The first and the last may be vectors, and any may be a batch. Every product is taken in the
-    type of the whole, so integers do not depend on the order. The
-    options are as for `matrix_power`.
+    type of the whole, so integers do not depend on the order. The options are `matrix_power`'s.
     """
     given, out = list(arrays), single_out(out)
     factors = [as_array(x, is_checked=options.get("overflow") == "raise") for x in given]
@@ -86,7 +85,7 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
         cuts = _cheapest_cuts(sides, [shape[:-2] for shape in shapes])
     *earlier, (_, last_cut, _) = _steps(cuts, 0, len(factors))
     runs = dict(enumerate(factors))  # Each run's product, by its first factor.
-    inner = _inner_options(out, options)
+    inner = _inner_options(factors[0], out, options)
     for start, cut, stop in earlier:
         name = f"the product of arrays {start} to {stop - 1}"
         runs[start] = _inner_product(name, runs[start], runs.pop(cut), inner)
@@ -168,10 +167,15 @@ def _steps(cuts: dict[tuple[int, int], int], start: int, stop: int) -> list[tupl
     return [*_steps(cuts, start, cut), *_steps(cuts, cut, stop), (start, cut, stop)]
 
 
-def _inner_options(out: Any, options: MatmulOptions) -> MatmulOptions:
+def _inner_options(factor: Any, out: Any, options: MatmulOptions) -> MatmulOptions:
+    """An exact result takes the type of `out`, which may be all that is wide enough."""
     inner: MatmulOptions = {**options, "alpha": 1, "beta": 0}
     if options.get("modulus") is not None and hasattr(out, "dtype"):
-        inner["dtype"] = dtype_of(out).name  # It may be all that is wide enough for a residue.
+        inner["dtype"] = dtype_of(out).name
+    elif options.get("overflow") == "raise" and hasattr(out, "dtype"):
+        own, wide = as_dtype(options.get("dtype")) or dtype_of(factor), dtype_of(out)
+        if own.kind in "iu" and wide.kind in "iu" and np.can_cast(own, wide):
+            inner["dtype"] = wide.name
     return inner
 
 

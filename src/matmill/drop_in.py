@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 
 _lock = threading.Lock()
-_holds: set[_Hold] = set()  # It is on while there is any, since blocks in threads may overlap.
+_holds = 0  # It is on while there is any, since blocks in threads may overlap.
+_generation = 0  # `disable` starts a new one, and so ends every hold.
 
 
 class _Hold(contextlib.AbstractContextManager[None]):
+    def __init__(self) -> None:
+        self._generation: int | None = _generation
+
     def __enter__(self) -> None:
         return None
 
     def __exit__(self, *error: object) -> None:
         with _lock:
-            _holds.discard(self)
-            _switch()
+            if self._generation == _generation:
+                self._generation = None
+                _set_holds(_holds - 1)
 
 
 def enable() -> contextlib.AbstractContextManager[None]:
@@ -25,21 +29,23 @@ def enable() -> contextlib.AbstractContextManager[None]:
 
     It holds for every thread, until `disable`. In a `with`, it holds until that ends.
     """
-    from matmill.frameworks import torch_drop_in
-
     with _lock:
-        torch_drop_in.switch(on=True)
-        _holds.add(hold := _Hold())
-    return hold
+        _set_holds(_holds + 1)
+        return _Hold()
 
 
 def disable() -> None:
     """Gives PyTorch its own products back."""
+    global _generation
     with _lock:
-        _holds.clear()
-        _switch()
+        _generation += 1
+        _set_holds(0)
 
 
-def _switch() -> None:
-    if switchable := sys.modules.get("matmill.frameworks.torch_drop_in"):
-        switchable.switch(on=bool(_holds))
+def _set_holds(count: int) -> None:
+    global _holds
+    if count or _holds:
+        from matmill.frameworks import torch_drop_in
+
+        torch_drop_in.switch(on=count > 0)
+    _holds = count

@@ -56,6 +56,11 @@ def joined_axes(shape: Sequence[int], strides: Sequence[int]) -> Nest:
     return tuple(axes) or ((1, 0),)
 
 
+def overlap(at: int, extent: tuple[int, int], other_at: int, other: tuple[int, int]) -> bool:
+    """Whether two arrays' extents meet, when the arrays lie at these addresses."""
+    return at + extent[0] < other_at + other[1] and other_at + other[0] < at + extent[1]
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class ArraySpec:
     """An array without its values. Strides and alignment are in bytes."""

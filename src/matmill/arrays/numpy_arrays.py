@@ -47,16 +47,8 @@ class NumPyLibrary(Library):
             return None
         misalignment = address_of(array) % VECTOR_BYTES
         # With its number, since `long` and `longlong` are equal types with different scalars.
-        return (
-            self,
-            None,
-            flags.writeable,
-            array.shape,
-            array.strides,
-            dtype,
-            misalignment,
-            dtype.num,
-        )
+        shape, strides = array.shape, array.strides
+        return self, None, flags.writeable, shape, strides, dtype, misalignment, dtype.num
 
     def spec(self, signature: Signature) -> ArraySpec:
         shape, strides, dtype, misalignment = signature[3:7]
@@ -72,9 +64,8 @@ class NumPyLibrary(Library):
         dense = np.asarray(array)
         if dense.flags.aligned and dense.dtype.isnative:
             return dense
-        copy = (without_repeats(dense) if dense.size else dense).astype(
-            dense.dtype.newbyteorder("=")
-        )
+        stored = without_repeats(dense) if dense.size else dense
+        copy = stored.astype(dense.dtype.newbyteorder("="))
         return copy if copy.shape == dense.shape else np.broadcast_to(copy, dense.shape)
 
     def written(self, out: Any, target: Any) -> None:

@@ -123,26 +123,22 @@ def identity(like: Any, shape: Shape) -> Any:
 
 
 def _spread(like: Any, side: int, shape: Shape) -> Any:
-    corner: Any = (0,) * (2 - len(shape))
+    corner: Any = (*(0,) * (2 - len(shape)), ...)
     if is_tensor(like):
         torch = sys.modules["torch"]  # It has no `eye` for wide unsigned types.
-        return (
-            torch.eye(side, dtype=torch.bool, device=like.device)
-            .to(like.dtype)[corner]
-            .expand(shape)
-        )
+        eye = torch.eye(side, dtype=torch.bool, device=like.device).to(like.dtype)
+        return eye[corner].expand(shape)
     if (cupy := sys.modules.get("cupy")) and isinstance(like, cupy.ndarray):
         with like.device:
             return cupy.broadcast_to(cupy.eye(side, dtype=bool).astype(like.dtype)[corner], shape)
     if hasattr(like, "__array_function__") or isinstance(like, np.generic):
-        eye = np.eye(side, dtype=like.dtype)[(*corner, ...)]
-        return np.broadcast_to(
-            eye if isinstance(like, np.generic) else np.asarray(eye, like=like), shape
-        )
+        eye = np.eye(side, dtype=like.dtype)[corner]
+        eye = eye if isinstance(like, np.generic) else np.asarray(eye, like=like)
+        return np.broadcast_to(eye, shape)
     xp, device = foreign.home(like)
     if hasattr(device, "device_set"):  # A JAX sharding, which suits only `like`'s own shape.
         device = None
-    return xp.broadcast_to(xp.eye(side, dtype=like.dtype, device=device)[(*corner, ...)], shape)
+    return xp.broadcast_to(xp.eye(side, dtype=like.dtype, device=device)[corner], shape)
 
 
 def on_stream(array: Any, stream: Any) -> contextlib.AbstractContextManager[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from matmill import contractions
+from matmill.frameworks.torch_calls import check_stream
 from matmill.frameworks.torch_dynamo import as_tensor
 from matmill.frameworks.torch_options import decode, encode_given
 from matmill.options import Given, Scalars, with_scaling
@@ -21,8 +22,7 @@ def contract(
     stream: Any,
     given: Given,
 ) -> Any:
-    if stream is not None:
-        raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
+    check_stream(stream)
     tensors = [as_tensor(x) for x in arrays]
     result = _recorded(text, tensors, as_tensor(out), optimize, scalars, encode_given(given))
     if out is not None:

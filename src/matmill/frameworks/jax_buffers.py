@@ -16,8 +16,10 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from matmill import run
 from matmill.arrays import foreign
+from matmill.arrays.base import Library
 from matmill.arrays.foreign import View
 from matmill.arrays.numpy_arrays import NUMPY
+from matmill.frameworks.rules import checked_request
 from matmill.options import Options, Scalars
 from matmill.planner import choose_for_gpu
 from matmill.problem import ArraySpec
@@ -27,58 +29,45 @@ from matmill.runtime import gpu_index
 from matmill.runtime.cuda import open_gpu
 
 
-def on_cpu(a: Any, b: Any, *, result: ArraySpec, scalars: Scalars, options: Options) -> Any:
+def on_cpu(*arrays: Any, result: ArraySpec, scalars: Scalars, options: Options, ragged: str) -> Any:
     def callback(context: Any, out: Any, *operands: Any) -> None:
-        x, y, z = (foreign.view(buffer).to_numpy() for buffer in (*operands, out))
+        views = [foreign.view(buffer).to_numpy() for buffer in (*operands, out)]
         with _subnormals_kept():
-            run.multiply(x, y, z, scalars, None, options)
+            _multiply(views, NUMPY, scalars, options, ragged)
 
-    # XLA would turn a refusal from inside the callback into an error of its own.
-    run.plan(np.empty(a.shape, a.dtype), np.empty(b.shape, b.dtype), None, scalars, None, options)
-    return buffer_callback(callback, result)(a, b)
-
-
-def on_gpu(a: Any, b: Any, *, result: ArraySpec, scalars: Scalars, options: Options) -> Any:
-    def callback(context: Any, outputs: Any, *operands: Any) -> None:
-        x, y, out, scratch = map(_view, (*operands, *outputs))
-        with _XLA.on_stream(context.stream, out.gpu or 0), _lent(scratch):
-            run.find_job(x, y, out, scalars, options, _XLA).run(x, y, out, scalars)
-
-    # XLA allocates only what is declared, so the plan's scratch is a second result.
-    gpu = gpu_index(options.device or "cuda")
-    x, y, out = (View(0, ArraySpec.dense(z.shape, z.dtype), None, gpu=gpu) for z in (a, b, result))
-    size = run.find_job(x, y, out, scalars, options, _XLA).choice.scratch_bytes
-    scratch = jax.ShapeDtypeStruct((max(size, 1),), np.uint8)
-    return buffer_callback(callback, (result, scratch))(a, b)[0]
-
-
-def grouped_on_cpu(
-    *arrays: Any, result: ArraySpec, ragged: str, scalars: Scalars, options: Options
-) -> Any:
-    def callback(context: Any, out: Any, *operands: Any) -> None:
-        *inputs, target = (foreign.view(buffer).to_numpy() for buffer in (*operands, out))
-        with _subnormals_kept():
-            grouped.run_grouped(inputs, target, scalars, options, ragged, NUMPY)
-
+    if not ragged:  # XLA would turn a refusal from inside the callback into an error of its own.
+        a, b = (np.empty(x.shape, x.dtype) for x in arrays)
+        run.plan(a, b, None, scalars, None, options)
     return buffer_callback(callback, result)(*arrays)
 
 
-def grouped_on_gpu(
-    *arrays: Any, result: ArraySpec, ragged: str, scalars: Scalars, options: Options
-) -> Any:
+def on_gpu(*arrays: Any, result: ArraySpec, scalars: Scalars, options: Options, ragged: str) -> Any:
     def callback(context: Any, outputs: Any, *operands: Any) -> None:
-        *inputs, out, scratch = map(_view, (*operands, *outputs))
-        with _XLA.on_stream(context.stream, out.gpu or 0), _lent(scratch):
-            grouped.run_grouped(inputs, out, scalars, options, ragged, _XLA)
+        *views, scratch = map(_view, (*operands, *outputs))
+        with _XLA.on_stream(context.stream, views[-1].gpu or 0), _lent(scratch):
+            _multiply(views, _XLA, scalars, options, ragged)
 
-    a, b, offsets = (ArraySpec.dense(x.shape, x.dtype) for x in arrays)
-    problem = grouped.grouped_request(a, b, offsets, None, options, ragged).problem()
-    size = choose_for_gpu(
-        problem, open_gpu(gpu_index(options.device or "cuda")).gpu, options.strategy
-    ).scratch_bytes
-    return buffer_callback(callback, (result, jax.ShapeDtypeStruct((max(size, 1),), np.uint8)))(
-        *arrays
-    )[0]
+    # XLA allocates only what is declared, so the plan's scratch is a second result.
+    gpu = gpu_index(options.device or "cuda")
+    specs = [ArraySpec.dense(x.shape, x.dtype) for x in arrays]
+    if ragged:
+        problem = checked_request(specs, scalars, options, ragged).problem()
+        size = choose_for_gpu(problem, open_gpu(gpu).gpu, options.strategy).scratch_bytes
+    else:
+        a, b, out = (View(0, spec, None, gpu=gpu) for spec in (*specs, result))
+        size = run.find_job(a, b, out, scalars, options, _XLA).choice.scratch_bytes
+    scratch = jax.ShapeDtypeStruct((max(size, 1),), np.uint8)
+    return buffer_callback(callback, (result, scratch))(*arrays)[0]
+
+
+def _multiply(
+    arrays: list[Any], lead: Library, scalars: Scalars, options: Options, ragged: str
+) -> None:
+    a, b, *offsets, out = arrays
+    if ragged:
+        grouped.run_grouped((a, b, *offsets), out, scalars, options, ragged, lead)
+    else:
+        run.find_job(a, b, out, scalars, options, lead).run(a, b, out, scalars)
 
 
 def _view(buffer: Any) -> View:

@@ -20,9 +20,7 @@ def sharded_product(product: Product, a: Any, b: Any) -> Any:
     """`product` sees one device's blocks where an operand's type says how it is sharded."""
     types = jax.typeof(a), jax.typeof(b)
     if all(x.sharding.spec == PartitionSpec(*[None] * x.ndim) for x in types):
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            a, b = _varying_like(a, b), _varying_like(b, a)
-        return product(a, b)
+        return product(*varying_alike(a, b))
     result = _result_sharding(a, b)
     mesh, axes = result.mesh, [*result.spec]
     specs = [PartitionSpec(*x) for x in _operand_labels(a.shape, b.shape, axes, None)]
@@ -39,13 +37,16 @@ def sharded_product(product: Product, a: Any, b: Any) -> Any:
     )(a, b)
 
 
-def _varying_like(array: Any, other: Any) -> Any:
-    """Inside `shard_map`, marks the array as varying along the other's mesh axes too.
+def varying_alike(*arrays: Any) -> Sequence[Any]:
+    """Inside `shard_map`, marks each array as varying along the others' mesh axes too.
 
     The mark's transpose is what sums a gradient over those axes. A choice among one array
     compiles to nothing, and has JAX add the mark by its own rules.
     """
-    return jax.lax.select_n(jax.lax.full_like(other, 0, "int32", shape=()), array)
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return arrays
+    zero = sum(jax.lax.full_like(x, 0, "int32", shape=()) for x in arrays)
+    return [jax.lax.select_n(zero, x) for x in arrays]
 
 
 def _result_sharding(a: Any, b: Any) -> Any:

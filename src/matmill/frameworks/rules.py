@@ -1,6 +1,7 @@
 """The result, gradients and batching of a product, in terms that PyTorch and JAX share.
 
-`product` multiplies two of the framework's arrays, and `move` is its `moveaxis`.
+`product` multiplies two of the framework's arrays, and `move` is its `moveaxis`. A grouped
+`product` also takes its `ragged` axis, which is otherwise empty.
 """
 
 from __future__ import annotations
@@ -13,17 +14,22 @@ from typing import Any, TypeAlias
 from matmill.dtypes import DType
 from matmill.options import Options, Scalars
 from matmill.problem import ArraySpec, Shape, result_shape
+from matmill.run.grouped import grouped_request
 from matmill.run.job import Request, make_request
 
-Product: TypeAlias = Callable[[Any, Any], Any]
-GroupedProduct: TypeAlias = Callable[[Any, Any, str], Any]  # With its ragged axis.
+Product: TypeAlias = Callable[..., Any]
 Move: TypeAlias = Callable[[Any, Any, Any], Any]
 
 
-def checked_request(specs: Sequence[ArraySpec], scalars: Scalars, options: Options) -> Request:
-    """For a, b and perhaps out, which have no memory yet. It raises what `matmul` would."""
-    a, b, *out = specs
-    request = make_request(a, b, out[0] if out else None, options)
+def checked_request(
+    specs: Sequence[ArraySpec], scalars: Scalars, options: Options, ragged: str = ""
+) -> Request:
+    """For a, b, and the offsets or perhaps out, with no memory yet. It raises what a call would."""
+    a, b, *rest = specs
+    if ragged:
+        request = grouped_request(a, b, rest[0], None, options, ragged)
+    else:
+        request = make_request(a, b, rest[0] if rest else None, options)
     if scalars is not None:
         request.check_scalars(scalars)
     return request
@@ -42,8 +48,12 @@ def for_gradients(options: Options, dtype: DType) -> Options:
     return options.cast_to(dtype)._replace(strategy=None)
 
 
-def gradient_of_a(move: Move, product: Product, gradient: Any, shape: Shape, b: Any) -> Any:
+def gradient_of_a(
+    move: Move, product: Product, gradient: Any, shape: Shape, b: Any, ragged: str
+) -> Any:
     """`gradient @ b.T`, in a's shape. `gradient` is that of `a @ b`."""
+    if ragged:
+        return product(gradient, b.mT, "m") if ragged == "m" else product(b, gradient.mT, "m").mT
     if len(shape) == b.ndim == 2:  # A reshape costs as much as a small product.
         return product(gradient, b.mT)
     gradient = _with_vector_axes(gradient, len(shape), b.ndim)
@@ -51,8 +61,12 @@ def gradient_of_a(move: Move, product: Product, gradient: Any, shape: Shape, b: 
     return _summed_product(move, product, gradient, b.mT, shape[:-2]).reshape(shape)
 
 
-def gradient_of_b(move: Move, product: Product, gradient: Any, a: Any, shape: Shape) -> Any:
+def gradient_of_b(
+    move: Move, product: Product, gradient: Any, a: Any, shape: Shape, ragged: str
+) -> Any:
     """`a.T @ gradient`, in b's shape."""
+    if ragged:
+        return product(a.mT, gradient, "k" if ragged == "m" else "m")
     if len(shape) == a.ndim == 2:
         return product(a.mT, gradient)
     gradient = _with_vector_axes(gradient, a.ndim, len(shape))
@@ -98,11 +112,3 @@ def mapped(move: Move, product: Product, a: Any, b: Any, axes: Sequence[int | No
 
 def _padded(shape: Sequence[int], rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + tuple(shape)
-
-
-def grouped_gradient_of_a(product: GroupedProduct, gradient: Any, b: Any, ragged: str) -> Any:
-    return product(gradient, b.mT, "m") if ragged == "m" else product(b, gradient.mT, "m").mT
-
-
-def grouped_gradient_of_b(product: GroupedProduct, gradient: Any, a: Any, ragged: str) -> Any:
-    return product(a.mT, gradient, "k" if ragged == "m" else "m")

@@ -40,12 +40,9 @@ def multiply(
     a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options | str
 ) -> Any:
     """Dynamo gives the options as text, since it cannot trace their parsing."""
-    alpha, beta = map(_python_number, scalars) if scalars else (1, 0)
     x, y = _as_tensor(a), _as_tensor(b)
-    if isinstance(alpha, int) and abs(alpha) >= 2**63 and (x.is_floating_point() or x.is_complex()):
-        alpha = float(alpha)  # An operator's integers have 64 bits.
-    if stream is not None and (torch_ops.is_traced() or torch_private.is_in_torch_func()):
-        raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
+    alpha, beta = _python_scalars(scalars, x, y)
+    check_stream(stream)
     if out is not None:
         if not isinstance(out, torch.Tensor):
             raise TypeError(f"out must be a tensor here, and not a {type(out).__name__}")
@@ -72,13 +69,17 @@ def multiply_grouped(
             "grouped_matmul takes no out= where it is recorded for gradients or traced: "
             "use the result instead"
         )
-    if stream is not None and (torch_ops.is_traced() or torch_private.is_in_torch_func()):
-        raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
+    check_stream(stream)
     a, b, offsets = [_as_tensor(x) for x in arrays]
-    alpha = _python_number(scalars[0]) if scalars else 1
+    alpha, _ = _python_scalars(scalars, a, b)
     text = options if isinstance(options, str) else encode(options)
     with contextlib.nullcontext() if stream is None else _on_stream(stream, a, b, offsets):
         return torch_groups.product(a, b, offsets, alpha, text, "m")
+
+
+def check_stream(stream: Any) -> None:
+    if stream is not None and (torch_ops.is_traced() or torch_private.is_in_torch_func()):
+        raise RuntimeError("stream= cannot be traced or transformed: use torch.cuda.stream()")
 
 
 def _on_stream(stream: Any, *tensors: Any) -> contextlib.AbstractContextManager[Any]:
@@ -92,6 +93,17 @@ def _as_tensor(array: Any) -> Any:
     if library_of(array) is not NUMPY:
         raise TypeError(f"PyTorch cannot record a {type(array).__name__}: make it a tensor first")
     return TORCH.from_numpy(NUMPY.plain(array).copy())
+
+
+def _python_scalars(scalars: Scalars, a: Any, b: Any) -> tuple[Any, Any]:
+    if not scalars:
+        return 1, 0
+    is_float = any(x.is_floating_point() or x.is_complex() for x in (a, b))
+    alpha, beta = (  # An operator's integers have 64 bits.
+        float(x) if is_float and isinstance(x, int) and abs(x) >= 2**63 else x
+        for x in map(_python_number, scalars)
+    )
+    return alpha, beta
 
 
 def _python_number(value: Any) -> Any:

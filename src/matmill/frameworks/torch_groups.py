@@ -9,7 +9,7 @@ import torch
 from matmill.arrays import torch_private
 from matmill.arrays.torch_layouts import TORCH_DTYPES, numpy_dtype
 from matmill.frameworks import rules
-from matmill.frameworks.torch_ops import cast_gradient, detached, specs_on_one_device, tangent
+from matmill.frameworks.torch_ops import cast_gradient, checked_result, detached, tangent
 from matmill.frameworks.torch_options import decode, encode
 from matmill.options import parse_scalars, with_scaling
 from matmill.run import grouped
@@ -17,10 +17,8 @@ from matmill.run import grouped
 
 def _run(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
     scalars = parse_scalars(alpha, 0, None)
-    arrays, scaled = (
-        (detached(a), detached(b), detached(offsets)),
-        with_scaling(decode(options), scalars),
-    )
+    arrays = detached(a), detached(b), detached(offsets)
+    scaled = with_scaling(decode(options), scalars)
     return grouped.multiply_grouped(arrays, None, scalars, None, scaled, ragged)
 
 
@@ -33,11 +31,8 @@ _operator = torch.library.custom_op(
 
 
 def _trace(a: Any, b: Any, offsets: Any, alpha: Any, options: str, ragged: str) -> Any:
-    x, y, ends = specs_on_one_device(a, b, offsets)
-    request = grouped.grouped_request(x, y, ends, None, decode(options), ragged)
-    if request.is_checked and a.device.type != "meta":
-        raise rules.cannot_trace_overflow()
-    return a.new_empty(request.out.shape, dtype=TORCH_DTYPES[request.dtype])
+    spec = checked_result((a, b, offsets), alpha, 0, options, ragged)
+    return a.new_empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
 
 
 class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
@@ -56,26 +51,18 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         (a, b, offsets), (alpha, options, ragged, dtype) = ctx.saved_tensors, ctx.settings
         options = encode(rules.for_gradients(decode(options), numpy_dtype(dtype)))
+        alpha = alpha.conjugate() if isinstance(alpha, complex) else alpha
 
         def times(x: Any, y: Any, axis: str) -> Any:
-            return product(
-                x,
-                y,
-                offsets,
-                alpha.conjugate() if isinstance(alpha, complex) else alpha,
-                options,
-                axis,
-            )
+            return product(x, y, offsets, alpha, options, axis)
 
         of_a = of_b = None
         if gradient is not None and ctx.needs_input_grad[0]:
-            of_a = cast_gradient(
-                rules.grouped_gradient_of_a(times, gradient, b.conj(), ragged), a.dtype
-            )
+            of_a = rules.gradient_of_a(torch.movedim, times, gradient, a.shape, b.conj(), ragged)
+            of_a = cast_gradient(of_a, a.dtype)
         if gradient is not None and ctx.needs_input_grad[1]:
-            of_b = cast_gradient(
-                rules.grouped_gradient_of_b(times, gradient, a.conj(), ragged), b.dtype
-            )
+            of_b = rules.gradient_of_b(torch.movedim, times, gradient, a.conj(), b.shape, ragged)
+            of_b = cast_gradient(of_b, b.dtype)
         return of_a, of_b, None, None, None, None
 
     @staticmethod

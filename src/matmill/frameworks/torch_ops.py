@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,32 +47,31 @@ def detached(tensor: Any) -> Any:
     return tensor.detach() if tensor.requires_grad or type(tensor) is not torch.Tensor else tensor
 
 
-def specs_on_one_device(*tensors: Any) -> list[ArraySpec]:
+def checked_result(
+    tensors: Sequence[Any], alpha: Any, beta: Any, options: str, ragged: str = ""
+) -> ArraySpec:
+    """For a, b, and the offsets or perhaps out, which have no values."""
     if len(devices := {str(x.device) for x in tensors}) > 1:
         raise ValueError(
             f"the tensors are on different devices ({' and '.join(sorted(devices))}): "
             "move them to one"
         )
-    return [ArraySpec.dense(tuple(x.shape), numpy_dtype(x.dtype)) for x in tensors]
-
-
-def _result_spec(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> ArraySpec:
-    specs = specs_on_one_device(*((a, b) if out is None else (a, b, out)))
+    specs = [ArraySpec.dense(tuple(x.shape), numpy_dtype(x.dtype)) for x in tensors]
     # Only the scalars' types matter here, and a symbolic one has no value.
     alpha, beta = ({torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(x), x) for x in (alpha, beta))
-    scalars = parse_scalars(alpha, beta, out)
-    request = rules.checked_request(specs, scalars, with_scaling(decode(options), scalars))
-    if request.is_checked and a.device.type != "meta":  # There, no value can overflow.
+    scalars = parse_scalars(alpha, beta, tensors[-1])
+    request = rules.checked_request(specs, scalars, with_scaling(decode(options), scalars), ragged)
+    if request.is_checked and devices != {"meta"}:  # There, no value can overflow.
         raise rules.cannot_trace_overflow()
     return request.out
 
 
-def _trace_into(*arguments: Any) -> None:
-    _result_spec(*arguments)
+def _trace_into(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: str) -> None:
+    checked_result((a, b, out), alpha, beta, options)
 
 
 def _trace(a: Any, b: Any, alpha: Any, options: str) -> Any:
-    spec = _result_spec(a, b, None, alpha, 0, options)
+    spec = checked_result((a, b), alpha, 0, options)
     return a.new_empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
 
 
@@ -103,9 +103,9 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
     of_a = of_b = None
     if b is not None:
-        of_a = cast_gradient(rules.gradient_of_a(_move, times, gradient, a_shape, b), a_dtype)
+        of_a = cast_gradient(rules.gradient_of_a(_move, times, gradient, a_shape, b, ""), a_dtype)
     if a is not None:
-        of_b = cast_gradient(rules.gradient_of_b(_move, times, gradient, a, b_shape), b_dtype)
+        of_b = cast_gradient(rules.gradient_of_b(_move, times, gradient, a, b_shape, ""), b_dtype)
     return of_a, of_b, None, None
 
 

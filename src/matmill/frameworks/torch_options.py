@@ -23,29 +23,16 @@ def encode_given(given: Given) -> str:
 
 
 def encode(options: Options) -> str:
-    x = options
-    overflow, precision = (
-        "raise" if x.checks_overflow else "wrap",
-        "high" if x.allows_tf32 else "highest",
-    )
-    return encode_given(
-        (
-            x.dtype,
-            x.casting,
-            x.modulus or None,
-            overflow,
-            precision,
-            x.device,
-            x.strategy,
-            x.memory_limit,
-            x.is_invariant,
-        )
-    )
+    overflow = "raise" if options.checks_overflow else "wrap"
+    precision = "high" if options.allows_tf32 else "highest"
+    arithmetic = options.dtype, options.casting, options.modulus or None, overflow, precision
+    way = options.device, options.strategy, options.memory_limit, options.is_invariant
+    return encode_given(arithmetic + way)
 
 
 @functools.lru_cache(1024)
 def decode(text: str) -> Options:
-    given = {"batch_invariant": False} | ast.literal_eval(text)  # Saved graphs may lack it.
+    given = ast.literal_eval(text)
     return parse_options(tuple(_value(given[name]) for name in KEYWORDS), None)
 
 

@@ -15,7 +15,7 @@ from matmill.arrays import SIGNATURES, signature_of
 from matmill.arrays.base import Library, Signature
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.options import Options, Scalars
-from matmill.problem import ArraySpec, Shape
+from matmill.problem import ArraySpec, Shape, overlap
 from matmill.run.inspectors import HostInspector, Inspector, KernelInspector
 from matmill.run.job import Job, Request, make_request
 from matmill.run.jobs import kernel_device, placed
@@ -134,12 +134,12 @@ def run_grouped(
     device = kernel_device(gpu, options)
     if device:
         first, second, third, *written = (x[0] for x in signatures)
-        spec = third.spec(signatures[2])
+        spec, at = third.spec(signatures[2]), third.pointer(offsets)
         if not spec.is_aligned:
             raise ValueError("grouped_matmul: offsets is misaligned: pass a copy")
-        if written and _overlap((offsets, out), signatures[2:]):
+        if written and overlap(at, spec.extent, written[0].pointer(out), request.out.extent):
             raise ValueError("grouped_matmul: out would overwrite offsets: pass a copy of them")
-        where = _OFFSETS.pack(third.pointer(offsets), spec.strides[0] // spec.dtype.itemsize)
+        where = _OFFSETS.pack(at, spec.strides[0] // spec.dtype.itemsize)
 
         def make(each: Request) -> Job:
             readers = first, second, written[0] if written and each is request else lead
@@ -152,14 +152,6 @@ def run_grouped(
         )
         job = CheckedJob(job, make, inspector)
     return job.run(a, b, out, scalars)
-
-
-def _overlap(arrays: Sequence[Any], signatures: Sequence[Signature]) -> bool:
-    (start, end), (other_start, other_end) = (
-        [x[0].pointer(array) + reach for reach in x[0].spec(x).extent]
-        for array, x in zip(arrays, signatures, strict=True)
-    )
-    return bool(start < other_end and other_start < end)
 
 
 @functools.lru_cache(1024)
@@ -203,10 +195,10 @@ class _Loop(Job):
         a, b = (x.copy() if np.may_share_memory(x, out) else x for x in (a, b))
         products = []
         for group, rows in enumerate(map(slice, [0, *self._ends], self._ends)):
-            is_ragged_k = structure.ragged == "k"
-            parts = (
-                (a[:, rows], b[rows], out[group]) if is_ragged_k else (a[rows], b[group], out[rows])
-            )
+            if structure.ragged == "k":
+                parts = a[:, rows], b[rows], out[group]
+            else:
+                parts = a[rows], b[group], out[rows]
             x, y, z = map(NUMPY.describe, parts)
             part = replace(request, a=x, b=y, out=z, structure=structure._replace(ragged=""))
             products.append((_host_job(part, self._device), parts))

@@ -11,7 +11,7 @@ from matmill.arrays.base import Library
 from matmill.kernels.walks import copy_launch
 from matmill.options import Scalars
 from matmill.planner import choose_for_gpu, kernels_nearby, losers, search
-from matmill.problem import ArraySpec
+from matmill.problem import ArraySpec, overlap
 from matmill.run.job import Job, Request
 from matmill.run.loops import over_batch
 from matmill.runtime.program import CALL, KernelDevice, Runner
@@ -128,10 +128,8 @@ class KernelJob(Job):
         return KernelJob(request, self._device, self._gpu, self._library, self._readers)
 
     def _overlaps(self, a: int, b: int, out: int) -> bool:
-        (a_low, a_high), (b_low, b_high), (low, high) = self._extents
-        return (a + a_low < out + high and out + low < a + a_high) or (
-            b + b_low < out + high and out + low < b + b_high
-        )
+        of_a, of_b, of_out = self._extents
+        return overlap(a, of_a, out, of_out) or overlap(b, of_b, out, of_out)
 
     def _on_copies(self) -> Request:
         """The request with a dense stand-in for `out`, and for each misaligned operand."""

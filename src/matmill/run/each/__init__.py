@@ -31,11 +31,7 @@ def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, options: Options)
         results = _run(pairs, kinds, lead, gpus.pop(), scalars, options)
         for out in pairs.out:
             lead.written(out, out)
-        return (
-            [x if x.ndim else x[()] for x in results]
-            if lead is NUMPY and not pairs.out
-            else results
-        )
+        return list(map(NUMPY.from_numpy, results)) if lead is NUMPY and not pairs.out else results
 
     operands = Operands([*pairs.a, *pairs.b], pairs.out)
     operands.check_exact(options)

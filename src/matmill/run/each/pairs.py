@@ -25,9 +25,8 @@ from matmill.run.jobs import kernel_device, request_for
 from matmill.strategy import ClassicStrategy
 
 Key = TypeVar("Key", bound=Hashable)
-Step: TypeAlias = Callable[
-    [], list[Any]
-]  # Runs products that are planned, and gives their results.
+#: Runs products that are planned, and gives their results.
+Step: TypeAlias = Callable[[], list[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +54,8 @@ def _kind(a: Signature, b: Signature, out: Signature | None, options: Options) -
     if plain and request.strategy is None:
         gpu = device.gpu if device else None
         member = member_of(problem, gpu, lambda x: choose_for_gpu(problem, x, None).seconds)
-    is_single = (
-        plain
-        and not any(problem.structure.conjugates)
-        and problem.count == 1
-        and problem.multiplications > 0
-    )
+    is_single = plain and problem.count == 1 and problem.multiplications > 0
+    is_single = is_single and not any(problem.structure.conjugates)
     is_listed = is_single and isinstance(request.strategy, ClassicStrategy)
     return Kind(request, problem, a[1], member, is_listed)
 
@@ -107,12 +102,9 @@ class Pairs:
         a, b, out = map(library.signatures_if_plain, (self.a, self.b, self.out))
         if not (all(a) and all(b) and all(x and not library.is_conjugated(x) for x in out)):
             return None
-        # Other libraries' host arrays are stacked and copied as NumPy's.
-        return (
-            _kinds(a, b, out, options)
-            if library is NUMPY or library.gpu(self.a[0]) is not None
-            else None
-        )
+        if library is not NUMPY and library.gpu(self.a[0]) is None:
+            return None  # Other libraries' host arrays are stacked and copied as NumPy's.
+        return _kinds(a, b, out, options)
 
     def kinds(self, options: Options) -> list[Kind]:
         """Of each product. The arrays are plain."""
