@@ -110,6 +110,38 @@ def test_what_is_not_symmetric_is_not_mirrored(target):
     assert_product(to_numpy(matmill.matmul(a[1:].mT, a[:-1])), x[1:].T, x[:-1])
 
 
+def is_gram(*arrays, **options):
+    return matmill.plan(*arrays, **options)._job.request.structure.is_gram
+
+
+@on(CPU, EMULATOR)
+@pytest.mark.parametrize("form", ["misaligned", "big-endian"])
+def test_operands_that_must_be_copied_are_copied_once(target, form):
+    values = random_values((2, 70, 37), "float32")
+    x = values.astype(">f4") if form == "big-endian" else laid_out(values, form)
+    assert is_gram(x.mT, x, **target.options)
+    assert_product(result := matmill.matmul(x.mT, x, **target.options), values.mT, values)
+    np.testing.assert_array_equal(result, result.mT)
+    assert_product(matmill.matmul(x[0].T, x[1], **target.options), values[0].T, values[1])
+    with pytest.raises(TypeError, match="mask"):
+        matmill.matmul(x.mT, np.ma.array(x))
+
+
+@on(TORCH_CPU, TORCH_CUDA)
+def test_lazy_views_and_streams(target):
+    z = target.put(random_values((70, 37), "complex64")).array
+    negated = z.conj().imag
+    for a, b in ((z.mH, z), (z, z.mH), (z.mH, z.conj()), (negated.mT, negated)):
+        for out in (None, (a @ b).zero_().conj()):
+            assert is_gram(a, b, out, stream=0)
+            result = matmill.matmul(a, b, out, stream=0)
+            assert_product(to_numpy(result), to_numpy(a), to_numpy(b))
+            assert result.equal(result.mH if a.is_conj() != b.is_conj() else result.mT)
+    assert_product(
+        to_numpy(matmill.matmul(negated.mT, z.imag)), to_numpy(negated).T, to_numpy(z.imag)
+    )
+
+
 def test_each_product_of_a_list_has_its_own_addresses():
     x, y = (random_values((90, 80), "float32", seed) for seed in (0, 1))
     for result, b in zip(matmill.matmul_each([x.T, x.T], [x, y]), (x, y), strict=True):

@@ -193,6 +193,8 @@ def test_jax(platform):
     if platform == "cpu":
         with pytest.raises(ValueError, match="offsets"):
             matmill.grouped_matmul(a, b, sizes)
+        traced = jax.jit(lambda x: matmill.grouped_matmul(x, b, ENDS.tolist()))(a)
+        np.testing.assert_array_equal(matmill.grouped_matmul(a, b, ENDS.astype("i8")), traced)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import numpy as np
 from matmill.arrays import SIGNATURES, signature_of
 from matmill.arrays.base import Library
 from matmill.options import Options, Scalars
+from matmill.run.gram_operands import operands_of
 from matmill.run.job import Job
 from matmill.run.jobs import job_for
 from matmill.run.operands import Operands
@@ -48,7 +49,7 @@ def multiply_unwrapped(
     a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options
 ) -> Any:
     """For lists, subclasses, foreign arrays and lazy views, and for a stream that is named."""
-    operands = Operands((a, b), () if out is None else (out,))
+    operands = operands_of(a, b, out)
     operands.check_exact(options)
     # That has met the arrays' libraries. A process's first call must go as its later ones do.
     if (
@@ -70,7 +71,7 @@ def multiply_unwrapped(
 
 def plan(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Job:
     """The job that `multiply` would run, with nothing written."""
-    operands = Operands((a, b), () if out is None else (out,))
+    operands = operands_of(a, b, out)
     with operands.opened(stream, writes=False) as (x, y, *rest):
         return find_job(x, y, rest[0] if rest else None, scalars, options, operands.lead)
 
