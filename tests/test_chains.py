@@ -194,6 +194,23 @@ def test_the_type_that_an_overflow_names_can_be_asked_for():
         matmill.matmul([-1], [1], **options)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+@pytest.mark.parametrize("n", [0, 1])
+def test_the_powers_0_and_1_refuse_what_means_more_than_its_numbers(torch, n):
+    lengths = pytest.importorskip("pint").Quantity(np.eye(2), "m")
+    for a in (lengths, torch.masked.masked_tensor(torch.eye(2), torch.eye(2) > 0)):
+        with pytest.raises(TypeError, match=r"units|mask"):
+            matmill.matrix_power(a, n)
+
+
+def test_the_powers_0_and_1_are_compiled_whole(torch):
+    def total(a):
+        return sum(matmill.matrix_power(a, n, precision="high") for n in (0, 1))
+
+    a = torch.ones(2, 2)
+    assert torch.compile(total, backend="aot_eager", fullgraph=True)(a).equal(a + torch.eye(2))
+
+
 def test_a_wider_out_widens_every_checked_step():
     a, out = FIBONACCI.astype(np.int8), np.empty((2, 2), np.int64)
     assert matmill.matrix_power(a, 40, out=out, overflow="raise")[0, 1] == 102334155

@@ -283,7 +283,8 @@ def test_blocks_may_overlap_as_they_do_in_threads():
 def test_a_hold_ends_once_and_nothing_keeps_it():
     x, stale = torch.eye(3, dtype=torch.bool), matmill.enable()
     matmill.disable()
-    assert weakref.ref(matmill.enable())() is None
+    bare = weakref.ref(matmill.enable())
+    assert bare() is None
     with matmill.enable(), (spent := matmill.enable()):
         pass
     spent.__exit__(), stale.__exit__()

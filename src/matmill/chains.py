@@ -26,6 +26,7 @@ from matmill.arrays.operations import (
     ones,
 )
 from matmill.dtypes import DType, common_dtype, is_integer
+from matmill.frameworks import check_meaning
 from matmill.planner import find_strategy
 from matmill.problem import Shape, broadcast
 
@@ -50,6 +51,7 @@ def _power(a: Any, n: int, out: Any, options: MatmulOptions) -> Any:
     if n < 0:
         raise ValueError(f"the exponent is {n}, and must be at least 0: invert the matrix first")
     if n < 2:
+        check_meaning(a)  # No product may see it.
         return _copied(a, out, options) if n else _times_one(a, True, out, options)
     exponents = [n]  # Each is one more than the next, or twice it.
     while (last := exponents[-1]) > 2:

@@ -60,9 +60,9 @@ def library_of(array: Any) -> Library | None:
 def as_dtype(given: Any) -> DType | None:
     """A `dtype=` argument of NumPy's or PyTorch's."""
     if (torch := sys.modules.get("torch")) and isinstance(given, torch.dtype):
-        from matmill.arrays.torch_layouts import numpy_dtype
+        import matmill.arrays.torch_layouts as layouts  # A `from` is slow, and einsum asks often.
 
-        return numpy_dtype(given)
+        return layouts.numpy_dtype(given)
     if isinstance(given, str) and given in DEVICE_DTYPES:  # NumPy may not know bfloat16 yet.
         return DEVICE_DTYPES[given]
     return None if given is None else np.dtype(given)

@@ -15,7 +15,7 @@ import numpy as np
 
 from matmill.arrays import foreign
 from matmill.arrays.operations import dtype_of, is_dask, is_tensor, strides_of, transpose
-from matmill.dtypes import DType
+from matmill.dtypes import DType, is_device_dtype
 
 
 def sum_or_copy(x: Any, axes: Sequence[int], dtype: DType, is_invariant: bool = False) -> Any:
@@ -59,6 +59,8 @@ def _pairwise_sum(x: Any, axes: Sequence[int]) -> Any:
 
 def _converted(x: Any, dtype: DType) -> Any:
     if is_tensor(x):
+        if not is_device_dtype(dtype):
+            raise TypeError(f"a tensor cannot hold {dtype}: pass NumPy arrays, or another dtype=")
         return x.to(getattr(sys.modules["torch"], dtype.name), copy=True)
     if is_dask(x):  # Its `astype` may return the array itself.
         return x.astype(dtype).copy()

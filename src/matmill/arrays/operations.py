@@ -47,14 +47,9 @@ def dtype_of(array: Any) -> DType:
     if isinstance(dtype := array.dtype, np.dtype):
         return dtype
     try:
-        return _numpy_dtype(dtype)
+        return np.dtype(as_dtype(dtype))
     except TypeError:  # A library with type objects of its own.
         return foreign.view(array).spec.dtype
-
-
-@functools.lru_cache(256)
-def _numpy_dtype(theirs: Any) -> DType:
-    return np.dtype(as_dtype(theirs))
 
 
 def shape_of(x: Any) -> Shape:

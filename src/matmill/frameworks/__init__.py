@@ -14,6 +14,8 @@ from typing import Any
 
 from matmill import run
 from matmill.arrays import LIBRARIES, library_of
+from matmill.arrays.meaning import check_is_plain
+from matmill.arrays.numpy_arrays import NUMPY
 from matmill.options import Given, Options, Scalars, parse_options
 from matmill.run import each, grouped, multiply_plain
 from matmill.run.each.pairs import Pairs
@@ -64,10 +66,10 @@ def check_meaning(array: Any) -> None:
     """Refuses what `multiply` would, for an array that other operations must touch first."""
     if type(array) not in LIBRARIES:
         framework = _framework_for((array,))
-        if not framework:
-            library_of(array)
-        elif hasattr(framework, "check_meaning"):
+        if framework and hasattr(framework, "check_meaning"):
             framework.check_meaning(array)
+        elif not framework and library_of(array) is NUMPY:
+            check_is_plain(type(array))
 
 
 def multiply_each(pairs: Pairs, scalars: Scalars, stream: Any, given: Given) -> list[Any]:
