@@ -9,13 +9,24 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
 from matmill.api import MatmulOptions, matmul, single_out
 from matmill.arrays import as_dtype
+from matmill.arrays.copies import can_assign, sum_or_copy
 from matmill.arrays.meaning import in_subclass
-from matmill.arrays.operations import as_array, dtype_of, identity, is_known, on_stream, ones
+from matmill.arrays.operations import (
+    as_array,
+    dtype_of,
+    identity,
+    is_known,
+    is_tensor,
+    on_stream,
+    ones,
+)
 from matmill.dtypes import DType, common_dtype, is_integer
+from matmill.frameworks import check_meaning
 from matmill.planner import find_strategy
 from matmill.problem import Shape, broadcast
 
@@ -26,9 +37,8 @@ def matrix_power(a: Any, n: int, *, out: Any = None, **options: Unpack[MatmulOpt
     The options are `matmul`'s. `out`, `alpha` and `beta` apply to the last product, and the rest
     to every one. No power above the n-th is formed.
     """
-    power = _power(
-        as_array(a, is_checked=options.get("overflow") == "raise"), n, single_out(out), options
-    )
+    array = as_array(a, is_checked=options.get("overflow") == "raise")
+    power = _power(array, n, single_out(out), options)
     return power if out is not None else in_subclass(power, [a])
 
 
@@ -41,11 +51,12 @@ def _power(a: Any, n: int, out: Any, options: MatmulOptions) -> Any:
     if n < 0:
         raise ValueError(f"the exponent is {n}, and must be at least 0: invert the matrix first")
     if n < 2:
+        check_meaning(a)  # No product may see it.
         return _copied(a, out, options) if n else _times_one(a, True, out, options)
     exponents = [n]  # Each is one more than the next, or twice it.
     while (last := exponents[-1]) > 2:
         exponents.append(last - 1 if last % 2 else last // 2)
-    power, inner = a, _inner_options(out, options)
+    power, inner = a, _inner_options(a, out, options)
     for exponent in reversed(exponents[1:]):
         power = _inner_product(f"the power {exponent}", power, a if exponent % 2 else power, inner)
     return matmul(power, a if n % 2 else power, out, **options)
@@ -55,8 +66,7 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
     """The product of two or more matrices, in the order that needs the fewest multiplications.
 
     The first and the last may be vectors, and any may be a batch. Every product is taken in the
-    type of the whole, so integers do not depend on the order. The
-    options are as for `matrix_power`.
+    type of the whole, so integers do not depend on the order. The options are `matrix_power`'s.
     """
     given, out = list(arrays), single_out(out)
     factors = [as_array(x, is_checked=options.get("overflow") == "raise") for x in given]
@@ -77,7 +87,7 @@ def multi_dot(arrays: Iterable[Any], *, out: Any = None, **options: Unpack[Matmu
         cuts = _cheapest_cuts(sides, [shape[:-2] for shape in shapes])
     *earlier, (_, last_cut, _) = _steps(cuts, 0, len(factors))
     runs = dict(enumerate(factors))  # Each run's product, by its first factor.
-    inner = _inner_options(out, options)
+    inner = _inner_options(factors[0], out, options)
     for start, cut, stop in earlier:
         name = f"the product of arrays {start} to {stop - 1}"
         runs[start] = _inner_product(name, runs[start], runs.pop(cut), inner)
@@ -159,10 +169,15 @@ def _steps(cuts: dict[tuple[int, int], int], start: int, stop: int) -> list[tupl
     return [*_steps(cuts, start, cut), *_steps(cuts, cut, stop), (start, cut, stop)]
 
 
-def _inner_options(out: Any, options: MatmulOptions) -> MatmulOptions:
+def _inner_options(factor: Any, out: Any, options: MatmulOptions) -> MatmulOptions:
+    """An exact result takes the type of `out`, which may be all that is wide enough."""
     inner: MatmulOptions = {**options, "alpha": 1, "beta": 0}
     if options.get("modulus") is not None and hasattr(out, "dtype"):
-        inner["dtype"] = dtype_of(out).name  # It may be all that is wide enough for a residue.
+        inner["dtype"] = dtype_of(out).name
+    elif options.get("overflow") == "raise" and hasattr(out, "dtype"):
+        own, wide = as_dtype(options.get("dtype")) or dtype_of(factor), dtype_of(out)
+        if own.kind in "iu" and wide.kind in "iu" and np.can_cast(own, wide):
+            inner["dtype"] = wide.name
     return inner
 
 
@@ -175,21 +190,19 @@ def _inner_product(name: str, a: Any, b: Any, options: MatmulOptions) -> Any:
 
 
 def _copied(a: Any, out: Any, options: MatmulOptions) -> Any:
-    """The first power. Unscaled floats are copied: multiplying would spoil -0.0 and Inf + 0j."""
-    copy = getattr(a, "clone", None) or getattr(a, "copy", None)
-    if copy and out is None and not options and hasattr(a, "clone"):
-        return copy()  # torch.compile can trace this much.
-    dtype, asked = dtype_of(a), as_dtype(options.get("dtype"))
-    is_kept = options.get("alpha", 1) == 1 and options.get("beta", 0) == 0
-    is_kept &= not is_integer(dtype) and (asked is None or asked == dtype)
-    if not (copy and is_kept and (out is None or isinstance(out, type(a)))):
+    """The first power."""
+    if is_tensor(a) and out is None and not options:
+        return a.clone()  # torch.compile can trace this much.
+    dtype = as_dtype(options.get("dtype")) or dtype_of(a)
+    is_scaled = options.get("alpha", 1) != 1 or options.get("beta", 0) != 0
+    if is_scaled or is_integer(dtype) or not (out is None or can_assign(out, a)):
         return _times_one(a, False, out, options)
     with on_stream(a, options.get("stream")):
-        exact = copy()
+        copy = sum_or_copy(a, (), dtype)
         _times_one(a, False, out, options)  # For its checks of the options and of out.
-        if out is not None and out.dtype == a.dtype:
-            out[...] = exact
-    return exact if out is None else out
+        if out is not None:
+            out[...] = copy
+    return copy if out is None else out
 
 
 def _times_one(a: Any, as_identity: bool, out: Any, options: MatmulOptions) -> Any:

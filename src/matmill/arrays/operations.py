@@ -6,9 +6,10 @@ So its gradients, its tracing and its laziness carry through them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,12 +20,15 @@ from matmill.dtypes import DType
 from matmill.problem import Shape
 
 _PROTOCOLS = ("__dlpack__", "__array_namespace__", "__array_function__")
+_INT = frozenset([int])
+
+Result = TypeVar("Result")
 
 
 def as_array(x: Any, *, is_checked: bool) -> Any:
     """Lists, and whatever else belongs to no other library, become NumPy's."""
     is_numpy = isinstance(x, (np.ndarray, np.generic))  # torch.compile cannot trace their union.
-    if not is_numpy and any(hasattr(type(x), name) for name in _PROTOCOLS):
+    if not is_numpy and (is_tensor(x) or any(hasattr(type(x), name) for name in _PROTOCOLS)):
         return x
     if is_checked:
         check_integers_kept(x)
@@ -35,9 +39,15 @@ def is_tensor(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
+def is_dask(x: Any) -> bool:
+    return hasattr(x, "__dask_graph__")
+
+
 def dtype_of(array: Any) -> DType:
+    if isinstance(dtype := array.dtype, np.dtype):
+        return dtype
     try:
-        return np.dtype(as_dtype(array.dtype))
+        return np.dtype(as_dtype(dtype))
     except TypeError:  # A library with type objects of its own.
         return foreign.view(array).spec.dtype
 
@@ -55,13 +65,18 @@ def shape_of(x: Any) -> Shape:
 def strides_of(x: Any) -> Shape | None:
     """In any unit. None where the library has no views, or does not show them."""
     strides = x.stride() if is_tensor(x) else getattr(x, "strides", None)
-    is_shown = isinstance(strides, tuple) and is_known(shape_of(x)) and is_known(strides)
-    return strides if is_shown else None
+    return strides if isinstance(strides, tuple) and is_known(strides) else None
 
 
 def is_known(sizes: Iterable[Any]) -> bool:
     """Whether none is a symbol. Those cannot be hashed, and comparing them would fix them."""
-    return set(map(type, sizes)) <= {int}
+    return set(map(type, sizes)) <= _INT
+
+
+def cached_if_known(function: Callable[..., Result]) -> Callable[..., Result]:
+    """The result takes one more argument, first: all the sizes that the others hold."""
+    cached = functools.lru_cache(1024)(function)
+    return lambda sizes, *arguments: (cached if is_known(sizes) else function)(*arguments)
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
@@ -77,22 +92,9 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
 def reshape(x: Any, shape: Shape) -> Any:
     if x.shape == shape:
         return x
+    if is_dask(x) and 0 in shape:  # It cannot work out an empty array's chunks.
+        return np.zeros_like(x, shape=shape)
     return x.reshape(shape) if hasattr(x, "reshape") else foreign.home(x)[0].reshape(x, shape)
-
-
-def cast(x: Any, dtype: DType) -> Any:
-    """Of a NumPy array or a tensor, as is `assign`."""
-    if is_tensor(x):
-        return x.to(getattr(sys.modules["torch"], dtype.name))
-    return x.astype(dtype, copy=False)
-
-
-def assign(out: Any, x: Any) -> Any:
-    """Returns `out`, or `x` if there is none. They may overlap."""
-    if out is None:
-        return x
-    out[...] = x.clone() if is_tensor(x) else x
-    return out
 
 
 def diagonal(x: Any, first: int, second: int) -> Any:
@@ -116,26 +118,22 @@ def identity(like: Any, shape: Shape) -> Any:
 
 
 def _spread(like: Any, side: int, shape: Shape) -> Any:
-    corner: Any = (0,) * (2 - len(shape))
+    corner: Any = (*(0,) * (2 - len(shape)), ...)
     if is_tensor(like):
         torch = sys.modules["torch"]  # It has no `eye` for wide unsigned types.
-        return (
-            torch.eye(side, dtype=torch.bool, device=like.device)
-            .to(like.dtype)[corner]
-            .expand(shape)
-        )
+        eye = torch.eye(side, dtype=torch.bool, device=like.device).to(like.dtype)
+        return eye[corner].expand(shape)
     if (cupy := sys.modules.get("cupy")) and isinstance(like, cupy.ndarray):
         with like.device:
             return cupy.broadcast_to(cupy.eye(side, dtype=bool).astype(like.dtype)[corner], shape)
     if hasattr(like, "__array_function__") or isinstance(like, np.generic):
-        eye = np.eye(side, dtype=like.dtype)[(*corner, ...)]
-        return np.broadcast_to(
-            eye if isinstance(like, np.generic) else np.asarray(eye, like=like), shape
-        )
+        eye = np.eye(side, dtype=like.dtype)[corner]
+        eye = eye if isinstance(like, np.generic) else np.asarray(eye, like=like)
+        return np.broadcast_to(eye, shape)
     xp, device = foreign.home(like)
     if hasattr(device, "device_set"):  # A JAX sharding, which suits only `like`'s own shape.
         device = None
-    return xp.broadcast_to(xp.eye(side, dtype=like.dtype, device=device)[(*corner, ...)], shape)
+    return xp.broadcast_to(xp.eye(side, dtype=like.dtype, device=device)[corner], shape)
 
 
 def on_stream(array: Any, stream: Any) -> contextlib.AbstractContextManager[Any]:
