@@ -32,6 +32,7 @@ class Case(NamedTuple):
     n: int
     orders: str = "CC"  # Of A and B. F is column-major.
     shares_b: bool = False
+    shares_a: bool = False
 
     def arrays(self) -> tuple[ArraySpec, ArraySpec]:
         dtype = DEVICE_DTYPES[self.dtype]
@@ -41,7 +42,7 @@ class Case(NamedTuple):
             strides = tuple(step * dtype.itemsize for step in (rows * cols, *steps))
             return ArraySpec((count, rows, cols), strides, dtype)
 
-        a = array(self.matrices, self.m, self.k, self.orders[0])
+        a = array(1 if self.shares_a else self.matrices, self.m, self.k, self.orders[0])
         return a, array(1 if self.shares_b else self.matrices, self.k, self.n, self.orders[1])
 
     def problem(self) -> Problem:
