@@ -266,9 +266,8 @@ class Problem:
     def __str__(self) -> str:
         batch = f"{self.count:,} × " if self.count != 1 else ""
         a, b = f"{self.m}×{self.k} {self.a.dtype}", f"{self.k}×{self.n} {self.b.dtype}"
-        return f"{batch}({a}) @ ({b}) -> {self.dtype}" + f" modulo {self.modulus}" * bool(
-            self.modulus
-        )
+        modulo = f" modulo {self.modulus}" if self.modulus else ""
+        return f"{batch}({a}) @ ({b}) -> {self.dtype}{modulo}"
 
 
 def _fold_rows(problem: Problem) -> Problem:

@@ -57,10 +57,8 @@ class HostPanels:
             return self
         if self.request.structure.is_invariant:
             summing_cost = None
-        weights, shortest = (
-            self._weights(summing_cost or 0),
-            (1, 1, 1 if summing_cost else math.inf),
-        )
+        weights = self._weights(summing_cost or 0)
+        shortest = 1, 1, 1 if summing_cost else math.inf
         return self._in(
             self.panels.within(budget, lambda x: footprint(self._in(x)), weights, shortest)
         )

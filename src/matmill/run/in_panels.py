@@ -56,11 +56,8 @@ class PanelJob(Job):
             for adds in range(1 + cut.panels.cuts_k)
         }
         first = next(iter(self._jobs.values())).current
-        self.choice, self.device_name, self.parts = (
-            first.choice,
-            first.device_name,
-            cut.panels.count,
-        )
+        self.choice, self.device_name = first.choice, first.device_name
+        self.parts = cut.panels.count
 
     def others(self) -> Sequence[tuple[str, float | str]]:
         return next(iter(self._jobs.values())).others()

@@ -134,9 +134,8 @@ def may_be_gram(request: Request) -> bool:
     is_transposed = all(size == 1 or x == y for size, x, y in steps)
     has_triangle = b.shape[-1] > 1 or a.is_conjugated != b.is_conjugated
     is_free = not (request.structure.is_invariant or isinstance(request.strategy, ClassicStrategy))
-    is_free &= not (
-        request.dtype.hasobject or request.out.dtype.hasobject
-    )  # Objects need not commute.
+    # Objects need not commute.
+    is_free &= not (request.dtype.hasobject or request.out.dtype.hasobject)
     return is_transposed and has_triangle and is_free and 0 not in b.shape and not request.has_beta
 
 

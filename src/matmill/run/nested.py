@@ -69,7 +69,5 @@ def _flat(x: ArraySpec, first: int, second: int) -> tuple[ArraySpec, tuple[Nest,
     if len(rows) == len(cols) == 1:
         return replace(x, shape=shape, strides=(*x.strides[:batch], rows[0][1], cols[0][1])), None
     rows, cols = (tuple((n, step // size) for n, step in nest) for nest in (rows, cols))
-    return replace(x, shape=shape, strides=(*x.strides[:batch], shape[-1] * size, size)), (
-        rows,
-        cols,
-    )
+    strides = *x.strides[:batch], shape[-1] * size, size
+    return replace(x, shape=shape, strides=strides), (rows, cols)

@@ -162,13 +162,8 @@ def overflow_error(position: tuple[int, ...] | None, value: int, dtype: DType) -
         if wider
         else "no integer type holds it: use a modulus, or a float type"
     )
-    where = (
-        f"element {list(position)}"
-        if position
-        else "the result"
-        if position == ()
-        else "an element"
-    )
+    unplaced = "an element" if position is None else "the result"
+    where = f"element {list(position)}" if position else unplaced
     error = OverflowError(f"{where} is {value}, which does not fit {dtype}; {remedy}")
     vars(error).update(position=position, value=value, dtype=dtype)
     return error

@@ -149,12 +149,8 @@ def _instruction_clocks(spec: Spec, words: Words, is_promoted: bool) -> float:
     """A warp's, which has a quarter of an SM."""
     rates = spec.gpu.rates
     if words.word_bytes == 4:
-        return (
-            16
-            * 8
-            * 32
-            / ((rates.int8_mma_lanes if is_integer(spec.dtype) else 2 * rates.half_mma_lanes) / 4)
-        )
+        lanes = rates.int8_mma_lanes if is_integer(spec.dtype) else 2 * rates.half_mma_lanes
+        return 16 * 8 * 32 / (lanes / 4)
     issue = rates.fused_promotion_issue if is_promoted else rates.fused_float64_issue
     return issue * 16 * 8 * 8 / (rates.float64_tensor_lanes / 4)
 

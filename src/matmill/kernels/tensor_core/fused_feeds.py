@@ -1,4 +1,4 @@
-"""How `fused` cuts a type and reads an operand: the Python side of words.cuh and feeder.cuh."""
+"""How `fused` cuts a type and reads an operand: the Python side of words.cuh and loader.cuh."""
 
 from __future__ import annotations
 

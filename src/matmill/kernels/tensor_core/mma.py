@@ -83,19 +83,13 @@ class _Family(Family):
 
 class _Variant(PackedVariant):
     def __init__(self, packer: Packer, tile: tuple[int, int, int, int], splits: int | None) -> None:
-        spec, scheme, gpu, rates = (
-            packer.spec,
-            packer.scheme,
-            packer.spec.gpu,
-            packer.spec.gpu.rates,
-        )
+        spec, scheme = packer.spec, packer.scheme
+        gpu, rates = spec.gpu, spec.gpu.rates
         rows, cols, warp_rows, warp_cols = self._tile = tile
         self.name, self.packer, self.schedule = f"{cols}{scheme.name}", packer, spec.schedule
         self.is_symmetric = packer.is_symmetric
-        self._threads, stage = (
-            32 * rows * cols // (warp_rows * warp_cols),
-            (rows + cols) * STEP_BYTES,
-        )
+        self._threads = 32 * rows * cols // (warp_rows * warp_cols)
+        stage = (rows + cols) * STEP_BYTES
         self._is_turing = gpu.capability < (8, 0)
         self._stages = 2 if self._is_turing else min(_MOST_STAGES[cols], gpu.shared_bytes // stage)
         self._shared_bytes = self._stages * stage
