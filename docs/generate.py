@@ -47,6 +47,7 @@ WORK = {
     "attention": "\\*attention with growing keys; median call",
     "random-100": "\\*100 random shapes, with no kernels on disk; total",
     "first-i32": "\\*{}, with no kernels on disk",
+    "worst-layer": "Llama 3's weights, by M from 1 to 2048; the worst",
     "parameter": "{}, by a parameter",
     "backward": "{}, with gradients",
     "enabled-training": "a float32 transformer layer's training step, after `enable()`",

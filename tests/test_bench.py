@@ -299,7 +299,16 @@ def test_the_chart_can_be_drawn_again_from_the_csv(bench, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["2048-shapes", "attention", "parameter", "backward", "f64-long-tails", "f32-subnormal"]
+    "name",
+    [
+        "2048-shapes",
+        "attention",
+        "worst-layer",
+        "parameter",
+        "backward",
+        "f64-long-tails",
+        "f32-subnormal",
+    ],
 )
 def test_the_programs_beside_pytorch_run(name):
     pytest.importorskip("torch")

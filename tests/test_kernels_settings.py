@@ -50,9 +50,11 @@ def test_every_general_tile(target, dtype, side):
     ("tile", "layout", "splits"),
     [
         ((128, 24), "columns", 3),
+        ((128, 24), "stepped", 1),
         ((24, 128), "rows", 1),
+        ((24, 128), "odd", 2),
         ((128, 12), "odd", 1),
-        ((12, 128), "padded", 2),
+        ((12, 128), "reversed", 2),
     ],
 )
 def test_every_oblong_general_tile(target, tile, layout, splits):

@@ -25,40 +25,49 @@ struct alignas(16) SharedTile {
 // Neighbouring threads take neighbours in memory, WIDTH each, which lie ALONG_K or across it.
 template <class T, int LINES, bool ALONG_K, int WIDTH>
 struct TileLoader {
-  static constexpr int ROW_THREADS = (ALONG_K ? TILE_K : LINES) / WIDTH,
-                       OUTER = ALONG_K ? LINES : TILE_K;
-  static constexpr int ROW_STEP = THREADS / ROW_THREADS;  // Between a thread's vectors.
-  static constexpr int LOADS = ceil_div(OUTER, ROW_STEP);
+  static constexpr int INNER = ALONG_K ? TILE_K : LINES, OUTER = ALONG_K ? LINES : TILE_K;
+  // A row with more vectors than there are threads takes several passes.
+  static constexpr int PASSES = ceil_div(INNER / WIDTH, THREADS), PASS = INNER / PASSES;
+  static constexpr int ROW_THREADS = PASS / WIDTH, ROW_STEP = THREADS / ROW_THREADS;
+  static constexpr int LOADS = ceil_div(OUTER, ROW_STEP) * PASSES;
+  static_assert(ROW_THREADS * WIDTH * PASSES == INNER);
 
   const int inner = threadIdx.x % ROW_THREADS * WIDTH, outer = threadIdx.x / ROW_THREADS;
   const T* next;
-  int64 load_stride, step_stride;
+  int64 load_stride, pass_stride, step_stride;
   int lines;
   Vector<T, WIDTH> fetched[LOADS];
 
   INLINE TileLoader(Lines<T> source, int lines) : lines(lines) {
     next = (ALONG_K ? source.from(outer, inner) : source.from(inner, outer)).first;
     load_stride = ROW_STEP * (ALONG_K ? source.line_stride : source.k_stride);
+    pass_stride = PASS * (ALONG_K ? source.k_stride : source.line_stride);
     step_stride = TILE_K * source.k_stride;
   }
+
+  // Where load i lies: along a row, and among the rows.
+  INLINE int near(int i) const { return inner + i % PASSES * PASS; }
+  INLINE int far(int i) const { return outer + i / PASSES * ROW_STEP; }
 
   // The threads need not divide the tile evenly.
   INLINE bool has(int i) const {
     return (THREADS % ROW_THREADS == 0 || outer < ROW_STEP) &&
-           ((i + 1) * ROW_STEP <= OUTER || outer + i * ROW_STEP < OUTER);
+           ((i / PASSES + 1) * ROW_STEP <= OUTER || far(i) < OUTER);
   }
 
   INLINE void fetch(int depth) {
     const int inner_end = ALONG_K ? depth : lines, outer_end = ALONG_K ? lines : depth;
+    const auto from = [&](int i) {
+      return next + i / PASSES * load_stride + i % PASSES * pass_stride;
+    };
     if (depth == TILE_K && lines == LINES) {
       UNROLL
       for (int i = 0; i < LOADS; ++i)
-        if (has(i)) fetched[i] = load<WIDTH>(next + i * load_stride);
+        if (has(i)) fetched[i] = load<WIDTH>(from(i));
     } else {
       UNROLL
       for (int i = 0; i < LOADS; ++i)
-        fetched[i] = load_partial<WIDTH>(next + i * load_stride,
-                                         outer + i * ROW_STEP < outer_end ? inner_end - inner : 0);
+        fetched[i] = load_partial<WIDTH>(from(i), far(i) < outer_end ? inner_end - near(i) : 0);
     }
     next += step_stride;
   }
@@ -68,12 +77,10 @@ struct TileLoader {
     UNROLL
     for (int i = 0; i < LOADS; ++i) {
       UNROLL
-      for (int j = 0; j < WIDTH; ++j) {
-        const int far = outer + i * ROW_STEP, near = inner + j;
+      for (int j = 0; j < WIDTH; ++j)
         if (has(i))
-          (ALONG_K ? tile.at[near][far] : tile.at[far][near]) =
+          (ALONG_K ? tile.at[near(i) + j][far(i)] : tile.at[far(i)][near(i) + j]) =
               to_factor<CONJUGATED>(fetched[i][j]);
-      }
     }
   }
 };
@@ -88,7 +95,7 @@ struct NestedLoader : TileLoader<T, LINES, ALONG_K, 1> {
   INLINE void fetch(int depth) {
     UNROLL
     for (int i = 0; i < this->LOADS; ++i) {
-      const int near = this->inner, far = this->outer + i * this->ROW_STEP;
+      const int near = this->near(i), far = this->far(i);
       const int line = ALONG_K ? far : near, k = ALONG_K ? near : far;
       this->fetched[i] = source.load_if(line < this->lines && k < depth, line, k);
     }

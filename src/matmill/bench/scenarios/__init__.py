@@ -24,6 +24,7 @@ def scenarios(on_gpu: bool) -> list[Workload]:
     ]
     if not on_gpu:
         return [*exact_rows, _row("csv-2000", files.load_csv, "float64", (2000, 2000), 1)]
+    layer: Any = {"b_shape": square, "family": "tuned", "peer": "torch"}
     return [
         _row("each-4x4-shared", each.shared, "float32", (10_000, 4, 4), 2.5, b_shape=(4, 4)),
         _row("each-8-to-200", each.pairs, "float32", (1000, 200, 200), 1.7),
@@ -38,6 +39,7 @@ def scenarios(on_gpu: bool) -> list[Workload]:
         *_changing_shapes(),
         *_in_programs(),
         *_formats_and_cards(),
+        _row("worst-layer", shapes.worst_layer, "bfloat16", (2048, 4096), 0.9, **layer),
     ]
 
 

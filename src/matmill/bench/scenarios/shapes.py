@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from matmill.bench.libraries import Holder, Peer
 from matmill.bench.machine import Machine
 from matmill.bench.operands import full_range
 from matmill.bench.programs import fault_in
+from matmill.bench.timing import QUICK, Contender, race
 from matmill.bench.trial import Call, Trial
 from matmill.bench.workloads import Workload
 from matmill.dtypes import DEVICE_DTYPES, DType
@@ -24,6 +25,7 @@ from matmill.problem import Shape
 Products = Iterator[tuple[Any, Any]]
 
 _WEIGHTS = (1.5, 1), (1, 1), (3.5, 1), (1, 3.5)  # Llama 3's, as multiples of its width.
+_KEYS_WEIGHT = 0.25, 1  # Where it is not joined to that of the queries.
 _RANDOM_PRODUCTS = 100
 _FIRST_KEYS = 128
 
@@ -34,10 +36,16 @@ def _normal(library: Holder, shape: Shape, dtype: DType) -> Any:
 
 def transformer(library: Holder, row: Workload) -> Products:
     """`x[:M] @ w.T` for four weights, and each M up to the row's."""
+    return _layers(library, row, _WEIGHTS, range(1, row.a_shape[0] + 1))
+
+
+def _layers(
+    library: Holder, row: Workload, weights: Iterable[tuple[float, float]], counts: Iterable[int]
+) -> Products:
     most, width = row.a_shape
-    shapes = [(int(rows * width), int(cols * width)) for rows, cols in _WEIGHTS]
+    shapes = [(int(rows * width), int(cols * width)) for rows, cols in weights]
     layers = [[_normal(library, x, row.dtype) for x in ((most, k), (n, k))] for n, k in shapes]
-    return ((x[:m], w.T) for m in range(1, most + 1) for x, w in layers)
+    return ((x[:m], w.T) for m in counts for x, w in layers)
 
 
 def attention(library: Holder, row: Workload) -> Products:
@@ -77,6 +85,27 @@ def round_and_round(row: Workload, machine: Machine) -> Iterator[Trial]:
             multiply(a, b)
 
     yield _trial(machine, one_round, *pairs[-1])
+
+
+@contextmanager
+def worst_layer(row: Workload, machine: Machine) -> Iterator[Trial]:
+    """The `x[:M] @ w.T` that is furthest behind in a quick race, to be timed again."""
+    torch = _torch(machine)
+
+    def speedup(pair: tuple[Any, Any]) -> float:
+        ours, theirs = (
+            Contender(partial(multiply, *pair), torch.wait)
+            for multiply in (matmill.matmul, torch.module.matmul)
+        )
+        race(ours, [theirs], QUICK)
+        return theirs.seconds / ours.seconds
+
+    # Powers of two, and three times those.
+    counts = [m for m in range(1, row.a_shape[0] + 1) if m // (m & -m) <= 3]
+    a, b = min(_layers(torch, row, (*_WEIGHTS, _KEYS_WEIGHT), counts), key=speedup)
+    trial = _trial(machine, lambda multiply: multiply(a, b), a, b)
+    trial.note = f"the worst is {len(a)}×{len(b)}×{b.shape[1]}"
+    yield trial
 
 
 @contextmanager
