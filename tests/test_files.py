@@ -314,6 +314,18 @@ def test_where_blocks_and_batches_end_changes_no_reading(content, options):
     assert in_pieces == at_once or {type(in_pieces), type(at_once)} == {str}  # Of several faults.
 
 
+@settings(max_examples=200)
+@given(tables(), OPTIONS)
+def test_no_shortcut_changes_a_reading(content, options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rows, "_FIRST_BLOCK", 20)
+        patch.setattr(rows, "_LARGEST_BLOCK", 20)
+        quickly = outcome(content, *options)
+        patch.setattr("matmill.files.grid.split_evenly", lambda *_: None)
+        patch.setattr("matmill.files.cells._EXACT_DIGITS", 0)
+        assert outcome(content, *options) == quickly
+
+
 @pytest.mark.parametrize(
     ("header", "row", "encoding"),
     [
@@ -321,6 +333,10 @@ def test_where_blocks_and_batches_end_changes_no_reading(content, options):
         ("", "{0}.0 -2.0e0\n", "ascii"),
         ("", "  +{0}.  -2.\n", "ascii"),
         (",x,y\r\n", "{0},{0},-2\r\n", "utf-8-sig"),
+        ('"","x","y"\n', '"é{0}",{0},-2\n', "utf-8"),
+        ('"x" "y"\n', '"{0}" {0} -2\n', "ascii"),
+        ("", "| {0} | -2 |\n", "ascii"),
+        ("sep=§\n", "{0}§-2\n", "utf-8"),
         ("Größe\r\n", "Zeile {0};{0},0;-2;\r\n", "utf-16"),
     ],
 )

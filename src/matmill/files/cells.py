@@ -11,7 +11,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import fastnumbers
 import numpy as np
@@ -21,7 +21,25 @@ from matmill.dtypes import DType, is_integer
 from matmill.files import limits
 from matmill.files.rows import NO_BREAK_SPACES, PADDING
 
-Batch: TypeAlias = tuple[list[str], Sequence[int]]  # The cells of whole rows, and their lines.
+
+class Batch(NamedTuple):
+    """Whole rows."""
+
+    text: str  # Each cell between NULs, perhaps with spaces round it.
+    lines: Sequence[int]
+    longest: int  # No cell has more characters.
+
+    @classmethod
+    def of(cls, cells: list[str], lines: Sequence[int]) -> Batch:
+        return cls("\0".join(["", *cells, ""]), lines, max(map(len, cells), default=0))
+
+    @property
+    def cells(self) -> list[str]:
+        return _split(self.text)
+
+
+def _split(text: str) -> list[str]:
+    return text[1:-1].split("\0")
 
 
 class DecimalMark(enum.StrEnum):
@@ -37,11 +55,11 @@ class Table:
     columns: range  # In the file, from 0.
     expects_commas: bool = False  # Whether 1.234 could be 1234, with no comma in any cell.
     first_line: int | None = None  # If flags could skip it.
-    check: Callable[[Table, Batch, str], None] | None = None  # Also given the cells, joined.
+    check: Callable[[Table, Batch], None] | None = None
 
     def error(self, batch: Batch, index: int, problem: str) -> ValueError:
         row, column = divmod(index, len(self.columns))
-        cell, line = batch[0][index].strip(), batch[1][row]
+        cell, line = batch.cells[index].strip(), batch.lines[row]
         ways = []
         if problem == _NO_NUMBER and self.first_line is not None:
             if line == self.first_line:
@@ -69,9 +87,10 @@ _COMPLEX = rf"{_SIGN}?{_REAL}(?:[ij]|{_SIGN}{_REAL}[ij])?"
 _NUMBER = re.compile(rf"{_COMPLEX}|\({_COMPLEX}(?<=j)\)", re.IGNORECASE | re.ASCII)
 _RESPELLED = str.maketrans("d\N{MINUS SIGN}", "e-", _THOUSANDS + "()")
 _NO_NUMBER = "is not a number"
-_LONG_INTEGER = re.compile(r"\n\s*+[-+\N{MINUS SIGN}]?+[\d,'\u00a0\u202f\udca0]{16,}+\s*?(?=\n)")
-_PAST_15_DIGITS = re.compile(r"\n *+.{15}[^\n1-9eE]*+[1-9](?<![eE].)(?<![eE]..)(?<![eE]...)")
+_LONG_INTEGER = re.compile(r"\0\s*+[-+\N{MINUS SIGN}]?+[\d,'\u00a0\u202f\udca0]{16,}+\s*?(?=\0)")
+_PAST_15_DIGITS = re.compile(r"\0 *+[^\0]{15}[^\x001-9eE]*+[1-9](?<![eE].)(?<![eE]..)(?<![eE]...)")
 _LONG_EXPONENT = re.compile(r"-(?<=[eE]-)\d{3}")
+_EXACT_DIGITS = 15  # float64 tells apart all numbers of up to this many.
 _INT64, _UINT64, _FLOAT64, _COMPLEX128 = map(np.dtype, ("i8", "u8", "f8", "c16"))
 
 
@@ -96,18 +115,19 @@ def to_array(
         blocks, size = [np.empty((0, len(table.columns)), target)], 0
         try:
             for batch in batches:
-                cells, text = batch[0], "\n{}\n".format("\n".join(batch[0]))
+                text, is_short = batch.text, batch.longest <= _EXACT_DIGITS
                 if table.check:
-                    table.check(table, batch, text)
+                    table.check(table, batch)
                 if mark is None and ("," in text or (table.expects_commas and "." in text)):
                     raise _MarkNeededError
                 if mark == DecimalMark.COMMA:
                     text = text.translate(_SWAPPED)
-                    cells = text[1:-1].split("\n")
-                for cell in () if text.isascii() else itertools.filterfalse(str.isascii, cells):
+                for cell in (
+                    () if text.isascii() else itertools.filterfalse(str.isascii, _split(text))
+                ):
                     _respelled(cell)  # The parser would take ½ and ² for numbers.
                 parse = _integers if is_integer(target) else _floats
-                values = parse(cells, text, target, whole or dtype is not None)
+                values = parse(text, is_short, target, whole or dtype is not None)
                 blocks.append(values.reshape(-1, len(table.columns)))
                 size += values.nbytes
                 limits.check_fits(2 * size, "gathering its numbers")
@@ -118,7 +138,7 @@ def to_array(
             cell, problem, wider = error.args
             if problem == _NO_NUMBER and mark and _is_number(cell.translate(_SWAPPED)):
                 problem = "has another decimal mark"
-            refusal = table.error(batch, cells.index(cell), problem)
+            refusal = table.error(batch, _split(text).index(cell), problem)
             if wider is None or dtype is not None:
                 raise refusal from None
             tried.append(refusal)
@@ -132,7 +152,7 @@ def to_array(
 
 def _has_fractions(table: Table, mark: DecimalMark | None) -> bool:
     fraction = re.compile(f"[{',' if mark == DecimalMark.COMMA else '.'}edinj]", re.IGNORECASE)
-    return any(fraction.search("".join(cells)) for cells, _ in table.batches())
+    return any(fraction.search(batch.text) for batch in table.batches())
 
 
 def _is_number(cell: str) -> bool:
@@ -144,7 +164,7 @@ def _find_mark(table: Table, given: DecimalMark | None) -> DecimalMark:
     marked = (
         (batch, index, cell)
         for batch in table.batches()
-        for index, cell in enumerate(batch[0])
+        for index, cell in enumerate(batch.cells)
         if "." in cell or "," in cell or "'" in cell
     )
     doubt = None
@@ -163,12 +183,24 @@ def _respelled(cell: str) -> str:
     """As Python writes it."""
     if not _is_number(cell):
         raise _CellError(cell, _NO_NUMBER, None)
-    plain = re.sub(r"(?<=nan)\(\w*\)", "", cell.strip(PADDING).lower()).translate(_RESPELLED)
+    plain = cell.strip(PADDING).lower()
+    plain = (re.sub(r"(?<=nan)\(\w*\)", "", plain) if "nan(" in plain else plain).translate(
+        _RESPELLED
+    )
     return plain[:-1] + "j" if plain.endswith("i") else plain
 
 
-def _integers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArray[Any]:
-    """`text` is the cells between line breaks. A type that `is_chosen` also takes 1.0 and 1e3."""
+def _as_float64(text: str, is_short: bool, on_fail: Callable[[str], float] | float) -> NDArray[Any]:
+    """Both calls round correctly. NumPy's is slow on many digits, but needs no string a cell."""
+    if is_short:
+        with contextlib.suppress(ValueError):
+            # The zeros keep the line from ever being empty.
+            return np.loadtxt([f"0{text}0"], delimiter="\0", comments=None)[1:-1]
+    return fastnumbers.try_array(_split(text), dtype=np.float64, on_fail=on_fail)
+
+
+def _integers(text: str, is_short: bool, dtype: DType, is_chosen: bool) -> NDArray[Any]:
+    """A type that `is_chosen` also takes 1.0 and 1e3."""
     low, high = bounds(dtype)
 
     def exactly(cell: str) -> int:
@@ -185,21 +217,26 @@ def _integers(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDA
         problem = "is not an integer: use another --dtype"
         raise _CellError(cell, problem, None if is_chosen else _FLOAT64)
 
-    # Whole floats, such as 1.0e+03. float64 tells apart all numbers of up to 15 digits.
-    may_underflow = is_chosen and "-" in text and _LONG_EXPONENT.search(text)
-    values: NDArray[Any]
-    if is_chosen and "." in text and not may_underflow and not _PAST_15_DIGITS.search(text):
-        values = fastnumbers.try_array(cells, dtype=np.float64, on_fail=math.nan)
+    has_exponents = "e" in text or "E" in text
+    if has_exponents or "." in text:  # Perhaps whole floats, such as 1.0e+03.
+        suits_float = is_chosen and (is_short or not _PAST_15_DIGITS.search(text))
+        suits_float = suits_float and not (has_exponents and _LONG_EXPONENT.search(text))
+    else:
+        suits_float = is_short
+    if suits_float:
+        values = _as_float64(text, is_short, math.nan)
     else:
         wide = np.uint64 if dtype == _UINT64 else np.int64
-        values = fastnumbers.try_array(cells, dtype=wide, on_fail=exactly, on_overflow=exactly)
+        values = fastnumbers.try_array(
+            _split(text), dtype=wide, on_fail=exactly, on_overflow=exactly
+        )
     values, fits = converted(values, dtype)
     if not fits.all():
-        values[~fits] = [exactly(cell) for cell in itertools.compress(cells, ~fits)]
+        values[~fits] = [exactly(cell) for cell in itertools.compress(_split(text), ~fits)]
     return values
 
 
-def _floats(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArray[Any]:
+def _floats(text: str, is_short: bool, dtype: DType, is_chosen: bool) -> NDArray[Any]:
     def real(cell: str) -> float:
         if (plain := _respelled(cell)).endswith("j"):
             raise _CellError(cell, f"does not fit in {dtype}", _COMPLEX128)
@@ -207,9 +244,9 @@ def _floats(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArr
 
     values: NDArray[Any]
     if dtype.kind == "c" and any(unit in text for unit in "ijIJ"):
-        values = np.array([complex(_respelled(cell)) for cell in cells])
+        values = np.array([complex(_respelled(cell)) for cell in _split(text)])
     else:
-        values = fastnumbers.try_array(cells, dtype=np.float64, on_fail=real)
+        values = _as_float64(text, is_short, real)
     is_large = np.fmax.reduce(np.abs(values.view(np.float64))) >= 2**53
     if values.dtype == dtype and not is_large:
         return values
@@ -220,9 +257,9 @@ def _floats(cells: list[str], text: str, dtype: DType, is_chosen: bool) -> NDArr
                 raise _CellError(cell, "would be rounded: pass --dtype float64 to allow that", None)
     with np.errstate(over="ignore", invalid="ignore"):
         values = values.astype(dtype, copy=False)
-    parts = values.view(values.real.dtype).reshape(len(cells), -1)
+    parts = values.view(values.real.dtype).reshape(len(values), -1)
     if (infinite := np.isinf(parts)).any() and infinite.sum() != text.lower().count("inf"):
-        for cell, count in zip(cells, infinite.sum(axis=1), strict=True):
+        for cell, count in zip(_split(text), infinite.sum(axis=1), strict=True):
             if count > cell.lower().count("inf"):
                 raise _CellError(cell, f"does not fit in {dtype}", None)
     return values

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from matmill.files.cells import Batch, error_at
@@ -23,6 +23,7 @@ _NOT_A_LABEL = re.compile(
 _LEGACY_LETTER = re.compile(r"[\udcb5\udcc0-\udcff]")
 _FIRST_ALONE_QUOTED = re.compile(r'"[^",]*"[^"]+')  # As R writes a row's name.
 _ALL_QUOTED = re.compile(r'(?:[^\w"]*+"[^",]*")+[^\w"]*')
+_WHOLLY_QUOTED = re.compile(r'(?:\0(?:"[^"\0]*"|[^"\0]*))*+')  # Cells that are, or have no quote.
 _HEAD_ROWS = 10
 _NAMED_HEADINGS = 5
 
@@ -97,7 +98,7 @@ def find_layout(source: Source, delimiter: str, margins: Margins, notes: Notes) 
 
 
 def batches(source: Source, layout: Layout, notes: Notes) -> Iterator[Batch]:
-    (top, first_cells, _), start, stop = layout.top, layout.columns.start, layout.columns.stop
+    top, start, stop = layout.top[0], layout.columns.start, layout.columns.stop
     empty, footer = 0, None  # The first empty line; a footer's error, in case numbers follow.
 
     def row_by_row(first: int, block: str) -> Batch:
@@ -115,7 +116,8 @@ def batches(source: Source, layout: Layout, notes: Notes) -> Iterator[Batch]:
             elif line >= top and found <= stop <= len(row):
                 if footer:
                     raise footer
-                cells += row[:stop]
+                _check_labels(line, row, layout)
+                cells += row[start:stop]
                 lines.append(line)
             elif line >= top:
                 problem = f"this row ends at column {found}, and line {top} at column {stop}"
@@ -124,30 +126,46 @@ def batches(source: Source, layout: Layout, notes: Notes) -> Iterator[Batch]:
                 if start or not _is_words(row):
                     raise footer
                 notes.setdefault("skipped the footer", f", from line {line}")
-        return cells, lines
+        return Batch.of(cells, lines)
 
     for first, block in blocks_of(source):
-        width = len(first_cells)
-        cells = None if first < top or footer else split_evenly(block, layout.delimiter, width)
-        ends = [map(str.strip, cells[x::width]) for x in range(stop - 1, width)] if cells else []
-        if cells and all(ends[0]) and not any(map(any, ends[1:])):
-            lines: Sequence[int] = range(first, first + len(cells) // width)
-        else:
-            (cells, lines), width = row_by_row(first, block), stop
-        for column in range(layout.empty_columns + layout.has_words):
-            for line, cell in zip(lines, map(str.strip, cells[column::width]), strict=True):
-                if cell if column < layout.empty_columns else not _is_label(cell):
-                    problem = (
-                        f"this is unlike the cells above: pass --skip-columns {start} to skip it"
-                    )
-                    raise error_at(line, column, problem)
-        if width > stop - start:
-            kept = [start <= column < stop for column in range(width)]
-            cells = list(itertools.compress(cells, itertools.cycle(kept)))
-        if lines:
-            if 0 < empty < lines[-1]:
+        batch = None if first < top or footer else _at_once(first, block, layout)
+        batch = batch or row_by_row(first, block)
+        if batch.lines:
+            if 0 < empty < batch.lines[-1]:
                 notes["skipped the empty rows"] = f" (first: line {empty})"
-            yield cells, lines
+            yield batch
+
+
+def _at_once(first: int, block: str, layout: Layout) -> Batch | None:
+    """None unless every line is laid out as the first row of numbers is."""
+    start, stop, empty = layout.columns.start, layout.columns.stop, layout.empty_columns
+    width = len(layout.top[1])
+    if not (rows := split_evenly(block, layout.delimiter, width)):
+        return None
+    text = rows.columns(start, stop)
+    if '"' in text or ('"' in block and not _WHOLLY_QUOTED.fullmatch(rows.columns(0, start))):
+        return None
+    if any(
+        x < y and rows.columns(x, y).replace("\0", "").strip()
+        for x, y in ((0, empty), (stop, width))
+    ):
+        return None
+    if rows.has_empty_cell(stop - 1):
+        return None  # The whole row may be empty.
+    if layout.has_words:
+        labels = rows.columns(empty, start)[1:-1].replace('"', "").split("\0")
+        if not all(map(_is_label, map(str.strip, labels))):
+            return None
+    return Batch(text, range(first, first + len(rows)), rows.longest)
+
+
+def _check_labels(line: int, row: list[str], layout: Layout) -> None:
+    for column in range(layout.empty_columns + layout.has_words):
+        cell = row[column].strip()
+        if cell if column < layout.empty_columns else not _is_label(cell):
+            advice = f"pass --skip-columns {layout.columns.start} to skip it"
+            raise error_at(line, column, f"this is unlike the cells above: {advice}")
 
 
 def _find_labels(

@@ -114,8 +114,8 @@ def _read_table(
 def _batches(source: Source, header: _Header) -> Iterator[Batch]:
     width = header.width
     for first, block in blocks_of(source):
-        if first > header.line and (found := split_evenly(block, " ", width)):
-            yield found, range(first, first + len(found) // width)
+        if first > header.line and "%" not in block and (rows := split_evenly(block, " ", width)):
+            yield Batch(rows.columns(0, width), range(first, first + len(rows)), rows.longest)
             continue
         entries = [entry for entry in _lines(block.split("\n"), first) if entry[0] > header.line]
         for line, words in entries:
@@ -125,7 +125,7 @@ def _batches(source: Source, header: _Header) -> Iterator[Batch]:
                     f"{width} numbers, not {len(words)}"
                 )
         if entries:
-            yield [word for _, words in entries for word in words], [line for line, _ in entries]
+            yield Batch.of([x for _, words in entries for x in words], [x for x, _ in entries])
 
 
 class _EntryError(Exception):

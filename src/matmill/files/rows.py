@@ -8,7 +8,11 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from matmill.errors import format_bytes
 from matmill.files import limits
@@ -36,6 +40,8 @@ _GAP = r"""[^\w\s.+\-("]+|[^\W\d]|\t+"""
 _DIVIDED = re.compile(rf" *({_PLAIN}) *({_GAP}) *(?:{_PLAIN} *\2 *)*+{_PLAIN} *", re.ASCII)
 _HAS_NUMBER = re.compile(r"\d|inf|nan", re.IGNORECASE)
 _BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
+_MAY_BE_COMMENT = re.compile(r"\n[^\S\n]*+[#%/]")
+_EMPTY_CELL = re.compile(r"\0\s*\0")
 _LINE_END = re.compile(r"\r(?:\r?\n)?")
 _MOST_LINES_A_CELL = 100
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 18  # The layout needs little; the rest suits a cache.
@@ -62,7 +68,16 @@ def blocks_of(source: Source) -> Iterator[tuple[int, str]]:
             limits.check_fits(len(block) * limits.BYTES_A_CHARACTER, "splitting its lines")
             block = block.removesuffix("\n")
             yield number, _BRACKETED.sub(_closed_up, block) if "j" in block else block
-            number, size = number + block.count("\n") + 1, min(4 * size, _LARGEST_BLOCK)
+            number, size = number + _count_lines(block), min(4 * size, _LARGEST_BLOCK)
+
+
+def _count_lines(block: str) -> int:
+    """Several times as fast as str.count."""
+    return int(np.count_nonzero(ascii_codes(block) == ord("\n"))) + 1
+
+
+def ascii_codes(text: str) -> NDArray[np.uint8]:
+    return np.frombuffer(text.encode("ascii", "replace"), np.uint8)
 
 
 def lines_of(source: Source) -> Iterator[str]:
@@ -123,18 +138,61 @@ def _unusual_delimiter(line: str) -> str | None:
     return None if is_doubtful else gap
 
 
-def split_evenly(block: str, delimiter: str, width: int) -> list[str] | None:
-    """All the cells at once, if each line is just `width` of them, with no quote or comment."""
-    gap = None if delimiter == " " else delimiter
-    if any(mark in block for mark in '"#%/') or not (gap or block.isascii()):
+@dataclass(frozen=True)
+class EvenRows:
+    """Lines of equally many cells. A string for each cell would take longer than parsing it."""
+
+    codes: NDArray[np.uint8]  # With a NUL before each cell.
+    breaks: NDArray[np.intp]  # Where those are, and then the end.
+    width: int
+
+    def __len__(self) -> int:
+        return (len(self.breaks) - 1) // self.width
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.breaks).max()) - 1
+
+    def has_empty_cell(self, column: int) -> bool:
+        lasts = self.codes[self.breaks[column + 1 :: self.width] - 1]
+        are_filled = ((lasts > ord(" ")) & (lasts < 128)).all()
+        return not are_filled and bool(_EMPTY_CELL.search(self.columns(column, column + 1)))
+
+    def columns(self, start: int, stop: int) -> str:
+        """Those cells of every row, each between NULs."""
+        codes = self.codes
+        if stop - start < self.width:
+            edges = np.stack([self.breaks[x :: self.width][: len(self)] for x in (start, stop)], 1)
+            runs = np.diff(edges.ravel(), prepend=0, append=len(codes))
+            codes = codes[np.repeat(np.arange(len(runs)) & 1 == 1, runs)]
+        return str(codes.data, "utf-8", "surrogatepass") + "\0"
+
+
+def split_evenly(block: str, delimiter: str, width: int) -> EvenRows | None:
+    """None unless each line is just `width` cells, and no comment. Quotes mean nothing here."""
+    block = "\n" + block
+    if any(mark in block for mark in "#%/") and _MAY_BE_COMMENT.search(block):
         return None
-    marked = block.replace("\n", f"{delimiter}\0{delimiter}")
-    breaks = (len(marked) - len(block)) // (2 * len(delimiter))
-    cells, ends = marked.split(gap), slice(width, None, width + 1)
-    if len(cells) != (breaks + 1) * width + breaks or cells[ends].count("\0") != breaks:
+    if len(delimiter.encode(errors="surrogatepass")) > 1:
+        block, delimiter = block.replace(delimiter, "\0"), "\0"
+    codes = np.frombuffer(bytearray(block, "utf-8", "surrogatepass"), np.uint8)
+    is_break = codes == ord("\n")
+    lines = np.flatnonzero(is_break)
+    if delimiter != " ":
+        is_break |= codes == ord(delimiter)
+    elif block.isascii() and np.count_nonzero(codes < ord(" ")) == len(lines):
+        codes[lines] = ord(" ")
+        is_gap = codes == ord(" ")
+        is_break = is_gap[:-1] > is_gap[1:]  # The last space of each run.
+    else:
         return None
-    del cells[ends]
-    return cells
+    breaks = np.flatnonzero(is_break)
+    if len(breaks) != width * len(lines):
+        return None
+    if (breaks[::width] < lines).any() or (breaks[width - 1 :: width][:-1] >= lines[1:]).any():
+        return None
+    codes[: len(is_break)] *= ~is_break
+    return EvenRows(codes[breaks[0] :], np.append(breaks, len(codes)) - breaks[0], width)
 
 
 def rows_of(first: int, block: str, delimiter: str, above: int, notes: Notes) -> Iterator[Row]:

@@ -17,8 +17,8 @@ from matmill.files.source import Source
 
 # Where a delimiter may be inside a number, by the zero after it: 1,05 and 2 050.
 _SPLIT_NUMBER = {
-    ",": (re.compile(r"\n *+0\d"), "1,000 or 1,05: take out that comma"),
-    " ": (re.compile(r"\n0\d\d(?!\d)"), "1 000: take out that space"),
+    ",": (re.compile(r"\0 *+0\d"), "1,000 or 1,05: take out that comma"),
+    " ": (re.compile(r"\x000\d\d(?!\d)"), "1 000: take out that space"),
 }
 _GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}( \d{3})+([.,]\d*)?\s*")
 _CELLS_A_WRITE = 1 << 16
@@ -53,17 +53,18 @@ def read(
     return array, [start + rest for start, rest in notes.items()]
 
 
-def _unsplit(delimiter: str) -> Callable[[Table, Batch, str], None]:
+def _unsplit(delimiter: str) -> Callable[[Table, Batch], None]:
     """Refuses a cell that seems to be the end of a number, unless first cells are padded too."""
     suspect, example = _SPLIT_NUMBER[delimiter]
     is_padded = False
 
-    def check(table: Table, batch: Batch, text: str) -> None:
+    def check(table: Table, batch: Batch) -> None:
         nonlocal is_padded
+        text = batch.text
         if is_padded or not _has_leading_zero(text) or not (found := suspect.search(text)):
             return
         width = len(table.columns)
-        firsts = (cell for some, _ in table.batches() for cell in some[::width])
+        firsts = (cell for some in table.batches() for cell in some.cells[::width])
         if not (is_padded := any(re.match(r" *-?0\d", cell) for cell in firsts)):
             may_be_decimal = width == 2 and delimiter == ","
             problem = (
@@ -71,14 +72,14 @@ def _unsplit(delimiter: str) -> Callable[[Table, Batch, str], None]:
                 + "pass --decimal comma if it is a decimal mark, " * may_be_decimal
                 + "or pass --decimal point if it divides cells"
             )
-            raise table.error(batch, text.count("\n", 1, found.end()), problem)
+            raise table.error(batch, text.count("\0", 1, found.end()), problem)
 
     return check
 
 
 def _has_leading_zero(text: str) -> bool:
     """Several times as fast as a regular expression."""
-    codes = np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+    codes = rows.ascii_codes(text)
     return bool(
         ((codes[:-2] <= ord(" ")) & (codes[1:-1] == ord("0")) & (codes[2:] >= ord("0"))).any()
     )
