@@ -124,6 +124,38 @@ def test_faults_are_named(load, content, phrase):
         load(content)
 
 
+@pytest.mark.parametrize(
+    ("content", "dtype", "phrase"),
+    [
+        ("array real general|1 1|4503599627370497.5", "int64", "is not an integer"),
+        ("array real general|1 1|1e-400", "int8", "is not an integer"),
+        ("array complex general|1 1|1.00000000000000001 0", "int8", "is not an integer"),
+        ("array complex general|1 1|1 1", "int8", "is not real"),
+        ("coordinate real general|1 1 2|1 1 6e4|1 1 6e4", "float16", "does not fit in float16"),
+        ("coordinate real general|1 1 2|1 1 1e308|1 1 1e308", None, "more than float64"),
+        ("coordinate integer general|1 1 2|1 1 -100|1 1 -29", "int8", "more than int8"),
+    ],
+)
+def test_every_value_and_total_must_fit_the_type(load, content, dtype, phrase):
+    with pytest.raises(ValueError, match=f"line 3.*{phrase}"):
+        load(content, dtype=dtype)
+
+
+@pytest.mark.filterwarnings("ignore:.*added up")
+@pytest.mark.parametrize(
+    ("content", "dtype", "value"),
+    [
+        (f"array real general|1 1|{2**53 + 1}.0", "int64", 2**53 + 1),
+        (f"array complex general|1 1|{2**53 + 1} 0.0", "uint64", 2**53 + 1),
+        ("coordinate real general|1 1 2|1 1 2049|1 1 -2048", "float16", 1),
+        ("coordinate real general|1 1 2|1 1 1|1 1 inf", None, np.inf),
+        ("coordinate integer general|1 1 2|1 1 -100|1 1 -28", "int8", -128),
+    ],
+)
+def test_no_value_is_rounded_on_its_way_to_the_type(load, content, dtype, value):
+    assert load(content, dtype=dtype).tolist() == [[value]]
+
+
 @pytest.mark.parametrize("side", [10**9, 2**32])
 @pytest.mark.parametrize(
     "content", ["array real general|{0} {0}|1", "coordinate real general|{0} {0} 0"]

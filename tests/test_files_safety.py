@@ -24,6 +24,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.parametrize("row", [[2**63 + 1, -1], [2**53 + 1, 0.5], [np.int64(2**53 + 1), 1j]])
+def test_an_integer_in_a_list_is_not_rounded(row):
+    with pytest.raises(ValueError, match=f"{row[0]} would be rounded"):
+        matmill.save("a.npy", [row])
+    matmill.save("a.npy", [[2**63, np.inf, 1e300, row[1]]])
+    assert np.load("a.npy").tolist() == [[2**63, np.inf, 1e300, row[1]]]
+
+
 def test_a_large_array_can_be_saved_over_its_own_file():
     np.save("a.npy", np.ones((1500, 1500)))
     a = matmill.load("a.npy")

@@ -61,7 +61,7 @@ def read(
         )
     try:
         if header.layout == "array":
-            return _from_array(header, _values(header, table, dtype)), []
+            return _from_array(header, _fitted(header, _values(header, table), dtype)), []
         return _from_coordinates(header, table, dtype)
     except _EntryError as error:
         index, problem = error.args
@@ -106,7 +106,7 @@ def _read_table(
     """A row for each entry, in float64 or a 64-bit integer."""
     is_whole = header.field in ("integer", "unsigned-integer", "pattern")
     table = Table(lambda: _batches(source, header), range(header.width))
-    if is_whole and (dtype is None or is_integer(dtype)):
+    if is_whole if dtype is None else is_integer(dtype):
         return cells.to_array(table, None, decimal, whole=True)
     return cells.to_array(table, np.dtype(np.float64), decimal)
 
@@ -137,10 +137,18 @@ def _refuse(faults: NDArray[np.bool], problem: str) -> None:
         raise _EntryError(int(faults.argmax()), problem)
 
 
-def _values(header: _Header, table: NDArray[Any], dtype: DType | None) -> NDArray[Any]:
-    values = np.ones(len(table), np.int64) if header.field == "pattern" else table[:, -1]
-    if header.field == "complex":
-        values = table[:, -2:].copy().view(np.complex128)[:, 0]
+def _values(header: _Header, table: NDArray[Any]) -> NDArray[Any]:
+    if header.field == "pattern":
+        return np.ones(len(table), np.int64)
+    if header.field != "complex":
+        return table[:, -1]
+    if not is_integer(table.dtype):
+        return table[:, -2:].copy().view(np.complex128)[:, 0]
+    _refuse(table[:, -1] != 0, "this value is not real: use another --dtype")
+    return table[:, -2]
+
+
+def _fitted(header: _Header, values: NDArray[Any], dtype: DType | None) -> NDArray[Any]:
     if dtype is not None:
         values, fits = cells.converted(values, dtype)
         _refuse(~fits, f"this value does not fit in {dtype}: use another --dtype")
@@ -175,7 +183,7 @@ def _from_coordinates(
     inside = (places >= 1) & (places <= header.shape) & (places == np.floor(places))
     _refuse(~inside.all(axis=1), f"this is no position from 1 1 to {height} {width}")
     rows, columns = places.astype(np.intp).T - 1
-    values = _values(header, table, dtype)
+    values = _values(header, table)
     if header.symmetry == "skew-symmetric":
         _refuse((rows == columns) & (values != 0), "a skew-symmetric diagonal is all zero")
     notes = []
@@ -184,8 +192,9 @@ def _from_coordinates(
         doubled = (rows < columns) & np.isin(columns * width + rows, positions)
         _refuse(doubled, f"its mirror image is given too, but a {header.symmetry} file holds one")
     if not np.diff(np.sort(positions)).all() and header.field != "pattern":
-        values = _totals(positions, values)
+        values = _totals(positions, values, values.dtype if dtype is None else dtype)
         notes.append("added up the entries that share a position")
+    values = _fitted(header, values, dtype)
     matrix = np.zeros(header.shape, values.dtype)
     if header.symmetry != "general":
         matrix[columns, rows] = _mirrored(header, values)
@@ -193,17 +202,19 @@ def _from_coordinates(
     return matrix, notes
 
 
-def _totals(positions: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
-    """For each entry, the sum of all those at its position."""
+def _totals(positions: NDArray[Any], values: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """For each entry, the sum of all those at its position. Floats are left wide."""
     unique, group = np.unique(positions, return_inverse=True)
-    exact = is_integer(values.dtype)
-    sums = np.zeros(len(unique), object if exact else np.promote_types(values.dtype, np.float64))
+    sums = np.zeros(len(unique), object if is_integer(dtype) else values.dtype)
     with np.errstate(all="ignore"):
         np.add.at(sums, group, values.astype(sums.dtype))
-        if exact:
-            problem = f"the entries at this position add up to more than {values.dtype} holds"
-            _refuse(abs(sums[group]) > cells.bounds(values.dtype)[1], problem)
-        return sums[group].astype(values.dtype)
+    sums, problem = sums[group], f"the entries at this position add up to more than {dtype} holds"
+    if not is_integer(dtype):
+        _refuse(~np.isfinite(sums) & ~np.isin(group, group[~np.isfinite(values)]), problem)
+        return sums
+    low, high = cells.bounds(dtype)
+    _refuse((sums < low) | (sums > high), problem)
+    return sums.astype(dtype)
 
 
 def lines(array: NDArray[Any]) -> Iterator[str]:

@@ -85,7 +85,17 @@ def save(path: str | os.PathLike[str], a: Any) -> None:
     array = library.to_numpy(plain)
     if array.dtype.kind not in "biufc" and not is_device_dtype(array.dtype):
         raise TypeError(f"cannot save {array.dtype}: use one of {', '.join(DEVICE_DTYPES)}")
+    if isinstance(a, list | tuple) and array.dtype.kind in "fc":
+        _check_unrounded(a, array)
     files.save(path, array)
+
+
+def _check_unrounded(lists: Any, array: NDArray[Any]) -> None:
+    """NumPy makes floats of integers that share no integer type, or that stand among floats."""
+    if (is_large := np.abs(array.real) >= np.float64(2**53)).any():
+        for given, held in zip(np.array(lists, object)[is_large], array[is_large], strict=True):
+            if isinstance(given, int | np.integer) and int(given) != int(held.real):
+                raise ValueError(f"{given} would be rounded to {array.dtype}: pass an array")
 
 
 def _as_keyword(flag: re.Match[str]) -> str:
