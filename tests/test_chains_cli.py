@@ -104,6 +104,20 @@ def test_with_a_modulus_text_need_not_fit_the_type(command, cell, dtype):
     assert command(f"power x.csv 3 --modulus 251 --dtype {dtype}") == (0, printed, "")
 
 
+@pytest.mark.parametrize("number", [2**53 + 1, -(2**63) + 1, 2**64 - 1])
+def test_with_a_modulus_whole_floats_are_read_exactly(command, number):
+    Path("x.csv").write_text(f"{number}.0\n")
+    assert command("power x.csv 1 --modulus 1000 --dtype int16") == (0, f"{number % 1000}\n", "")
+
+
+@pytest.mark.parametrize("cell", ["4503599627370497.5", "1e-400"])
+def test_with_a_modulus_no_fraction_is_rounded(command, cell):
+    Path("x.csv").write_text(cell)
+    status, out, err = command("power x.csv 1 --modulus 1000 --dtype int64")
+    assert (status, out) == (2, "")
+    assert f"line 1, column 1: '{cell}' is not an integer" in err
+
+
 def test_a_named_type_brings_no_note_about_uint64(command):
     np.save("u.npy", np.ones((1, 2), np.uint64))
     np.save("s.npy", np.ones((2, 1), np.int64))

@@ -346,6 +346,17 @@ def test_the_command_passes_what_multiply_wrote_with_the_same_flags(name, tmp_pa
     assert cli.run(["verify", name, name, "c.npy", *flags]) == 0
 
 
+@pytest.mark.parametrize("flags", [[], ["--modulus", str(2**60)]])
+def test_the_command_rounds_no_fraction_to_the_right_integer(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"a": "4503599627370498", "b": "1", "c": "4503599627370497.5"}.items():
+        Path(name).write_text(text)
+    assert cli.run(["verify", "a", "b", "c", *flags]) == 1
+    assert capsys.readouterr().out == (
+        "wrong: c: line 1, column 1: '4503599627370497.5' is not an integer\n"
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "status"),
     [("9007199515875289.0", 0), ("9.007199515875288e15", 1), ("9007199515875289.5", 1)],

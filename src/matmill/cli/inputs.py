@@ -15,15 +15,17 @@ from typer import Option
 
 from matmill import files
 from matmill.cli.output import note
-from matmill.dtypes import DEVICE_DTYPES, DType, is_integer
+from matmill.dtypes import DEVICE_DTYPES, DType
 from matmill.errors import DeviceError
 from matmill.files import source
-from matmill.files.cells import DecimalMark, converted
+from matmill.files.cells import DecimalMark
 from matmill.files.grid import Margins
 from matmill.problem import Shape, result_shape
 from matmill.runtime import check_name
 from matmill.runtime.cuda import open_gpu
 from matmill.strategy import CpuStrategy, Strategy
+
+Reader = Callable[[str], source.Source]
 
 Decimal = Annotated[
     str | None,
@@ -75,16 +77,21 @@ def readings_of(
     ]
 
 
-def load(
-    path: Path,
-    dtype: DType | None,
-    reading: Reading,
-    read: Callable[[str], source.Source] = source.read,
-) -> files.Loaded:
+def load(path: Path, dtype: DType | None, reading: Reading, read: Reader) -> files.Loaded:
     loaded = files.load(path, dtype, *reading, files.LEAST_MAPPED_BYTES, read)
     for line in loaded.notes:
         note(line)
     return loaded
+
+
+def as_integers(loaded: files.Loaded, path: Path, reading: Reading, read: Reader) -> NDArray[Any]:
+    """Text may write whole numbers as 1.0. It is read again, since the floats may be rounded."""
+    array = loaded.array
+    if not (loaded.is_text and array.dtype.kind == "f"):
+        return array
+    is_unsigned = array.min(initial=0) == 0 and array.max(initial=0) >= 2**63
+    dtype = DEVICE_DTYPES["uint64" if is_unsigned else "int64"]
+    return files.load(path, dtype, *reading, read=read).array
 
 
 def load_operands(
@@ -94,24 +101,18 @@ def load_operands(
     modulus: int | None = None,
     wraps: bool = True,
 ) -> list[NDArray[Any]]:
-    once = functools.cache(load)  # A pipe can be read only once.
+    read, once = functools.cache(source.read), functools.cache(load)  # A pipe is read only once.
+    given = list(zip(paths, readings, strict=True))
     # With a modulus, only the residues need fit the type.
-    wanted = None if modulus else dtype
-    loaded = [once(path, wanted, how) for path, how in zip(paths, readings, strict=True)]
+    loaded = [once(path, None if modulus else dtype, how, read) for path, how in given]
+    if modulus and dtype is not None:
+        return [as_integers(x, *file, read) for x, file in zip(loaded, given, strict=True)]
     if modulus:
-        return [_as_integers(x) if dtype is not None and x.is_text else x.array for x in loaded]
+        return [x.array for x in loaded]
     if dtype is None and any(x.array.dtype.name == "uint64" for x in loaded):
         return [_beside_uint64(x, wraps) for x in loaded]
     is_unsigned = wraps and dtype is not None and dtype.kind == "u"
     return [_wrapped(x.array, dtype) if is_unsigned else x.array for x in loaded]
-
-
-def _as_integers(operand: files.Loaded) -> NDArray[Any]:
-    """Text may write whole numbers as 1.0."""
-    if is_integer(operand.array.dtype):
-        return operand.array
-    whole, fits = converted(operand.array, DEVICE_DTYPES["int64"])
-    return whole if fits.all() else operand.array
 
 
 def _wrapped(array: NDArray[Any], unsigned: Any) -> NDArray[Any]:

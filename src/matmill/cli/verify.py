@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import functools
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import matmill
-from matmill import files
 from matmill.cli.inputs import (
     Decimal,
     SkipColumns,
     SkipRows,
+    as_integers,
     load,
     load_operands,
     named_dtype,
     readings_of,
 )
-from matmill.cli.output import WRONG_PRODUCT
+from matmill.cli.output import WRONG_PRODUCT, printable
 from matmill.dtypes import is_integer, result_dtype
 from matmill.files import source
 from matmill.problem import result_shape
@@ -52,15 +51,18 @@ def verify(
     shape = result_shape(x.shape, y.shape)
     result = result_dtype(x.dtype, y.dtype, None, requested, "unsafe")
     read_once = functools.cache(source.read)  # C may be a pipe.
+    is_whole = bool(modulus) or is_integer(result)
     # An integer that does not fit the type is a wrong element, not a bad file.
-    claimed = load(c, None if modulus or is_integer(result) else result, readings[2], read_once)
-    z = claimed.array
-    if is_integer(result) and claimed.is_text and z.dtype.kind == "f":
-        with suppress(ValueError):  # Read as a float, 9007199254740993.0 would be rounded.
-            z = files.load(c, result, *readings[2], read=read_once).array
+    claimed = load(c, None if is_whole else result, readings[2], read_once)
+    z, fault = claimed.array, None
+    if is_whole:
+        try:
+            z = as_integers(claimed, c, readings[2], read_once)
+        except ValueError as error:  # The floats make a better report, unless they hide it.
+            fault = str(error).rpartition(": ")[0]
     if claimed.is_text and len(shape) < 2 and 1 in z.shape:  # Text is always 2-D.
         z = z.reshape(-1 if shape or z.size > 1 else ())
     report = matmill.verify(x, y, z, dtype=requested, modulus=modulus, strict=strict)
-    print(report)
-    if not report:
+    print(f"wrong: {printable(fault)}" if fault and report else report)
+    if fault or not report:
         raise Exit(WRONG_PRODUCT)
