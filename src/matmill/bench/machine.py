@@ -20,7 +20,7 @@ from matmill.bench.libraries import LIBRARIES, Holder, Peer
 from matmill.bench.operands import full_range
 from matmill.bench.timing import THOROUGH, Contender, describe, race
 from matmill.errors import DeviceError
-from matmill.runtime import check_name, gpu_index
+from matmill.runtime import gpu_index
 from matmill.runtime.cpu import this_cpu
 from matmill.runtime.cuda import open_gpu
 
@@ -59,14 +59,9 @@ class Machine:
         }
 
 
-def find_gpu(device: str | None) -> int | None:
+def find_gpu(device: str) -> int | None:
     """The index of the GPU to measure, or None for the CPU."""
-    if device is None:
-        try:
-            return find_gpu("cuda")
-        except DeviceError:
-            return None
-    if check_name(device) == "emulator":
+    if device == "emulator":
         raise ValueError("the emulator's speed means nothing: use --device cpu or --device cuda")
     if device == "cpu":
         return None

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from matmill.cli import settings
-from matmill.cli.output import check_plot, check_reports
+from matmill.cli import inputs, settings
+from matmill.cli.output import check_reports
 
 
 def bench(
@@ -60,9 +60,8 @@ def bench(
         raise ValueError("--seed needs --random")
     if plot and not (sizes or from_csv):
         raise ValueError("--plot needs --sizes or --from-csv")
-    check_reports([from_csv], {"--csv": csv_path, "--plot": plot})
+    check_reports([from_csv], csv_path, plot)
     if plot:
-        check_plot(plot)
         from matmill.bench.chart import draw
     if from_csv:
         if not plot:
@@ -71,7 +70,7 @@ def bench(
         return
 
     forced = None if strategy is None else settings.parse_strategy(strategy)
-    gpu = find_gpu(device)
+    gpu = find_gpu(inputs.choose_device(device))
     on_gpu = gpu is not None
     if random:
         known, pace = sweeps.random_cases(random, seed or 0, on_gpu), timing.QUICK

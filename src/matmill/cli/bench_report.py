@@ -2,35 +2,19 @@
 
 from __future__ import annotations
 
-import csv
 import sys
 from collections.abc import Sequence
-from typing import TextIO
 
 from matmill import strategies
 from matmill.bench.results import Result
 from matmill.bench.trial import Scenario
 from matmill.bench.workloads import Workload
+from matmill.cli.output import CsvRows
 from matmill.errors import format_seconds
 
 _SCORES = ("best_peer", "speedup", "over_floor", "min_speedup", "max_over_floor", "met", "check")
 _ABOUT_TARGETS = ("min_speedup", "max_over_floor", "target", "met")
 _ABOUT_OTHERS = ("other_us", "other", "best_peer")
-
-
-class CsvRows:
-    """Each row is flushed, so that a run that is cut short keeps what it measured."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file, self._started = file, False
-
-    def write(self, record: dict[str, str]) -> None:
-        writer = csv.DictWriter(self._file, list(record), lineterminator="\n")
-        if not self._started:
-            writer.writeheader()
-            self._started = True
-        writer.writerow(record)
-        self._file.flush()
 
 
 class Report:

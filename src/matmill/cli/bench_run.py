@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-import typer
 from rich.console import Console
 from rich.progress import track
 
@@ -16,8 +15,8 @@ from matmill.bench.measure import measure
 from matmill.bench.results import Result
 from matmill.bench.timing import Pace
 from matmill.bench.workloads import Workload
-from matmill.cli.bench_report import CsvRows, Report
-from matmill.cli.output import SYSTEM_FAILURE, WRONG_PRODUCT, note
+from matmill.cli.bench_report import Report
+from matmill.cli.output import CsvRows, exit_for, note
 from matmill.strategies import Strategy
 
 _MOST_LISTED = 30
@@ -84,7 +83,4 @@ def conclude(results: list[Result]) -> None:
     if refused := len(results) - len(checks):
         summary += f"; {refused} more cannot run"
     note(summary)
-    if "wrong" in checks:
-        raise typer.Exit(WRONG_PRODUCT)
-    if "failed" in checks:
-        raise typer.Exit(SYSTEM_FAILURE)
+    exit_for(checks)

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from matmill.cli import inputs, settings
-from matmill.cli.output import check_plot, check_reports
+from matmill.cli.output import check_reports
 
 
 def compare(
@@ -71,9 +71,7 @@ def compare(
             "--csv": csv_path, "--plot": plot, "--from-csv": from_csv,
         }
     )  # fmt: skip
-    check_reports([a, b, from_csv], {"--csv": csv_path, "--plot": plot})
-    if plot:
-        check_plot(plot)
+    check_reports([a, b, from_csv], csv_path, plot)
     if from_csv:
         compare_report.conclude(compare_report.read(from_csv), plot)
         return
@@ -90,8 +88,7 @@ def compare(
                 raise ValueError("--fill is for generated operands, not files")
             readings = inputs.readings_of(2, decimal, skip_rows, skip_columns)
             x, y = inputs.load_operands((Path(a), Path(b)), requested, readings)
-            operands = x, y
-            source.given = Case.given(*operands, requested)
+            source.given = Case.given(x, y, requested)
     arena = open_arena(inputs.choose_device(device, named))
     if not arena.is_timed and (plot or whole_map):
         raise ValueError("the emulator has no speeds to map or plot: use --device cpu or cuda")

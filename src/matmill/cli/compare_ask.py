@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 
 from matmill.cli import settings
-from matmill.cli.compare_report import exit_for, show_table
+from matmill.cli.compare_report import show_table
 from matmill.cli.compare_run import Session
-from matmill.cli.output import note
+from matmill.cli.output import exit_for, note
 
 _ASKED = {"tw": "TW", "tile": "tile", "block": "block", "grid": "grid"}
 
@@ -18,7 +18,7 @@ _ASKED = {"tw": "TW", "tile": "tile", "block": "block", "grid": "grid"}
 def converse(session: Session) -> None:
     session.source.case()  # A bad --fill is no typo that asking again could mend.
     note("Enter keeps the value shown, and q ends. A block or grid is 256, 16x16 or auto.")
-    records = []
+    checks = []
     while _ask_all(session):
         try:
             (latest,) = session.once()
@@ -27,8 +27,8 @@ def converse(session: Session) -> None:
             continue
         show_table(latest)
         sys.stdout.flush()
-        records += latest
-    exit_for(records)
+        checks += [record["check"] for record in latest]
+    exit_for(checks)
 
 
 def _ask_all(session: Session) -> bool:

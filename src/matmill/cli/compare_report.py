@@ -11,14 +11,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-import typer
-
 from matmill.bench.compare.contest import MOST_SHOWN, Contest
 from matmill.bench.compare.winners import CLOSE_ENOUGH, Cell, cells_of
 from matmill.bench.results import format_number
 from matmill.bench.workloads import format_shape
-from matmill.cli.bench_report import CsvRows
-from matmill.cli.output import SYSTEM_FAILURE, WRONG_PRODUCT, note, print_table, side_by_side
+from matmill.cli.output import CsvRows, exit_for, note, print_table, side_by_side
 from matmill.cli.settings import format_strategy
 from matmill.errors import format_seconds
 
@@ -50,8 +47,6 @@ def records_of(contest: Contest, swept: str, value: str) -> list[Record]:
 
 def collect(rounds: Iterable[list[Record]], path: Path | None) -> list[Record]:
     """Each round is saved as it ends, so that a run that is cut short keeps what it measured."""
-    if path:
-        path.parent.stat()
     records: list[Record] = []
     with contextlib.ExitStack() as stack:
         saved = None
@@ -94,13 +89,7 @@ def conclude(records: list[Record], plot: Path | None) -> None:
         draw(records, plot)
     elif plot:
         note(f"{plot} was not drawn: no result is right")
-    exit_for(records)
-
-
-def exit_for(records: Sequence[Record]) -> None:
-    checks = {record["check"] for record in records}
-    if checks & {"wrong", "failed"}:
-        raise typer.Exit(WRONG_PRODUCT if "wrong" in checks else SYSTEM_FAILURE)
+    exit_for([record["check"] for record in records])
 
 
 def show_table(records: Sequence[Record]) -> None:

@@ -12,10 +12,9 @@ import typer
 from numpy.typing import NDArray
 
 import matmill
-from matmill.cli.output import WRONG_PRODUCT, note, print_table, side_by_side
-from matmill.errors import DeviceError, format_seconds
-from matmill.runtime import check_name
-from matmill.runtime.cuda import open_gpu
+from matmill.cli.inputs import choose_device
+from matmill.cli.output import exit_for, note, print_table, side_by_side
+from matmill.errors import format_seconds
 
 _SIDE, _EMULATOR_SIDE, _GPU_SIDE = 1000, 100, 10_000
 
@@ -38,14 +37,13 @@ def demo(
     shown = matmill.matmul(first.a, first.b, device=device)
     note(side_by_side(first.a, "@", first.b, "=", shown) + "\n")
     rows = [_run(example, device) for example in examples]
-    if gpu := _usable_gpu(device):
+    if (gpu := choose_device(device)).startswith("cuda"):
         try:
             rows.append(_run(_constants(_GPU_SIDE), gpu))
         except MemoryError as error:
             note(f"left out the largest example: {error}")
     print_table(("example", "device", "strategy", "matmill", "numpy", "check"), rows)
-    if any(row[-1] != "ok" for row in rows):
-        raise typer.Exit(WRONG_PRODUCT)
+    exit_for([row[-1] for row in rows])
 
 
 def small_examples() -> Iterator[Example]:
@@ -65,16 +63,6 @@ def _constants(side: int) -> Example:
     twos, threes = (np.full((side, side), value, np.int32) for value in (2, 3))
     product = np.broadcast_to(np.int32(6 * side), (side, side))
     return Example(f"int32 {side}x{side}: 2s @ 3s", twos, threes, product)
-
-
-def _usable_gpu(device: str | None) -> str | None:
-    if device is not None:
-        return device if check_name(device).startswith("cuda") else None
-    try:
-        return open_gpu(0).name
-    except DeviceError as error:
-        note(f"No GPU is in use ({error})\n")
-        return None
 
 
 def _run(example: Example, device: str | None) -> tuple[str, ...]:

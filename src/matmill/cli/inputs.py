@@ -148,7 +148,7 @@ def as_shapes(a: str, b: str) -> tuple[Shape, Shape] | None:
     return left, right
 
 
-def choose_device(device: str | None, strategies: Sequence[Strategy]) -> str:
+def choose_device(device: str | None, strategies: Sequence[Strategy] = ()) -> str:
     """By default a GPU, if one is usable and the strategies are not the CPU's."""
     if device is not None:
         return check_name(device)

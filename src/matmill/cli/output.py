@@ -5,14 +5,23 @@ from __future__ import annotations
 import csv
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TextIO
+
+import typer
 
 from matmill import files
 from matmill.errors import DeviceError
 
 WRONG_PRODUCT, BAD_INPUT, SYSTEM_FAILURE, INTERRUPTED = 1, 2, 3, 130
+
+
+def exit_for(checks: Collection[str]) -> None:
+    """With the status of the worst outcome, if any is bad."""
+    if "wrong" in checks or "failed" in checks:
+        raise typer.Exit(WRONG_PRODUCT if "wrong" in checks else SYSTEM_FAILURE)
 
 
 def printable(text: str) -> str:
@@ -39,6 +48,21 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
+class CsvRows:
+    """Each row is flushed, so that a run that is cut short keeps what it measured."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._started = file, False
+
+    def write(self, record: dict[str, str]) -> None:
+        writer = csv.DictWriter(self._file, list(record), lineterminator="\n")
+        if not self._started:
+            writer.writeheader()
+            self._started = True
+        writer.writerow(record)
+        self._file.flush()
+
+
 def side_by_side(*parts: object) -> str:
     blocks = [str(part).splitlines() for part in parts]
     widths = [max(map(len, block)) for block in blocks]
@@ -46,21 +70,19 @@ def side_by_side(*parts: object) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def check_reports(inputs: Sequence[str | Path | None], reports: dict[str, Path | None]) -> None:
-    """Refuses a report, given with its flag, that would overwrite an input or another report."""
+def check_reports(
+    inputs: Sequence[str | Path | None], table: Path | None, plot: Path | None
+) -> None:
+    """Refuses, before the measuring, a --csv or --plot that would fail or overwrite an input."""
     taken = [path for path in inputs if path]
-    for flag, report in reports.items():
+    for flag, report in (("--csv", table), ("--plot", plot)):
         if report:
             for path in taken:
                 if files.is_same_file(path, report):
                     raise ValueError(f"{flag} {report} would overwrite {path}: choose another name")
+            report.parent.stat()
             taken.append(report)
-
-
-def check_plot(path: Path) -> None:
-    """Refuses now what would otherwise fail only after the measuring."""
-    if not find_spec("matplotlib"):
+    if plot and not find_spec("matplotlib"):
         raise DeviceError("--plot needs Matplotlib: run pip install matplotlib")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"{path}: a chart's name ends in .png, .svg or .pdf")
-    path.parent.stat()
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"{plot}: a chart's name ends in .png, .svg or .pdf")
