@@ -10,12 +10,7 @@ from matmill.cpu.gemm import blas_matmul, sum_products
 from matmill.cpu.layouts import Array
 from matmill.cpu.modular import digit_dtype, sum_modular_products
 from matmill.cpu.panels import Copying, Terms, cut, in_panels
-from matmill.cpu.pieces import (
-    WHOLE_REACH,
-    best_split,
-    ceiling_power,
-    sum_integer_products,
-)
+from matmill.cpu.pieces import WHOLE_REACH, best_split, ceiling_power, sum_integer_products
 from matmill.cpu.scratch import Scratch
 from matmill.dtypes import FLOAT32, DType, is_integer
 from matmill.problem import Matrices, Problem

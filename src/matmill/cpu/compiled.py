@@ -1,4 +1,4 @@
-"""What the strategies with Numba kernels share."""
+"""What the strategies with compiled kernels share."""
 
 from __future__ import annotations
 

@@ -27,12 +27,7 @@ Entry: TypeAlias = Callable[[int, int, int, int, int, int], None]
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_int64)
 _SYMBOL = "matmill_kernel"
 _PACKAGE = "matmill.cpu"
-_KERNEL_INPUTS = (
-    "compiler.py",
-    "kernel.py",
-    "lanes.py",
-    "tiles.py",
-)  # Beside the kernels themselves.
+_KERNEL_INPUTS = ("compiler.py", "kernel.py", "lanes.py")  # Beside the kernels themselves.
 
 _loaded: dict[CpuKernel, tuple[Entry, Any]] = {}  # With the engine that owns each one's code.
 _lock = threading.Lock()

@@ -14,6 +14,12 @@ from matmill.problem import Problem
 T = TypeVar("T")
 
 LONGEST_SIDE = 32  # Of a tiny matrix.
+BUFFER = 4096  # Elements in each local array of a skinny kernel, which should stay in the L1 cache.
+TILE_ROWS, _DOTS_COLUMNS = 16, 32  # Of a skinny kernel's tile of the result.
+
+
+def tile_columns(rows: int, by_dots: bool) -> int:
+    return _DOTS_COLUMNS if by_dots else BUFFER // min(rows, TILE_ROWS) // 16 * 16
 
 
 class RunSizes(NamedTuple, Generic[T]):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from matmill.cpu.compiled import CompiledStrategy, KernelWork
 from matmill.cpu.kernel import CpuKernel
 from matmill.cpu.lanes import INSTRUCTION_SETS, InstructionSet, Lanes
 from matmill.cpu.layouts import Array, problem_of, views
+from matmill.cpu.panels import Terms, result_panels
 from matmill.cpu.passes import Arithmetic, multiply
 from matmill.dtypes import FLOAT32, HALVES, DType, accumulator, is_device_dtype, is_integer
 from matmill.panels import OUT, A, B, Panels
@@ -94,14 +94,9 @@ class CpuPacked(CompiledStrategy):
         product = _Product(
             Arithmetic(isa, chosen, chosen is lanes.BYTES and ranges[0][0] < 0), dtype
         )
-        panels = _panels(p, isa, chosen)
-        for _, along_k in itertools.groupby(panels, lambda panel: panel[0][:-1]):
-            starts = [start for start, _ in along_k]
-            target = out[panels.index(OUT, starts[0])]
-            below = starts[0][-3] - starts[0][-2]
-            if not is_lower or below + target.shape[-2] > 0:
-                terms = [(a[panels.index(A, x)], b[panels.index(B, x)]) for x in starts]
-                product.sum_terms(terms, target, is_lower=is_lower and not below)
+        for (*_, top, left), terms, target in result_panels(_panels(p, isa, chosen), a, b, out):
+            if not is_lower or top + target.shape[-2] > left:
+                product.sum_terms(terms, target, is_lower=is_lower and top == left)
 
 
 @functools.lru_cache(1024)
@@ -174,10 +169,11 @@ class _Product(NamedTuple):
     arithmetic: Arithmetic
     dtype: DType
 
-    def sum_terms(self, terms: list[tuple[Array, Array]], out: Array, *, is_lower: bool) -> None:
+    def sum_terms(self, terms: Terms, out: Array, *, is_lower: bool) -> None:
         if len(terms) == 1 and self.dtype.kind != "c":
             a, b = map(self._readable, terms[0])
-            return multiply(self.arithmetic, a, b, out, is_lower)
+            multiply(self.arithmetic, a, b, out, is_lower)
+            return
         dtype, chosen = FLOAT32 if self.dtype in HALVES else self.dtype, self.arithmetic.lanes
         total, term = np.zeros(out.shape, dtype), np.zeros(out.shape, dtype)
         for a, b in terms:
@@ -187,7 +183,6 @@ class _Product(NamedTuple):
                 multiply(self.arithmetic, self._readable(a), self._readable(b), term, is_lower)
             (np.bitwise_xor if chosen is lanes.ODD_BITS else np.add)(total, term, out=total)
         out[...] = total
-        return None
 
     def _readable(self, x: Array) -> Array:
         """Packing converts integers, and widens halves."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from matmill.cpu.layouts import Array, problem_of, views
@@ -14,7 +14,7 @@ from matmill.panels import OUT, SIDES, A, B, Panels
 from matmill.problem import Problem, Shape
 
 #: Panels of a and of b, along K: the sum of their products is one panel of the result.
-Terms: TypeAlias = Iterable[tuple[Array, Array]]
+Terms: TypeAlias = list[tuple[Array, Array]]
 
 _SMALL_ELEMENTS = 1 << 13  # Too few to repay folding or cutting.
 _CACHED_BYTES = 4 << 20  # Copies this small are read again before they leave the cache.
@@ -76,10 +76,16 @@ def in_panels(
     if size == copying.held and copying.problem.count == problem.count:
         multiply([(a, b)], dtype, out, scratch)  # Nothing to cut, fold or leave unexpanded.
         return
-    a, b, out = views(copying.problem, a, b, out)
     panels = copying.panels or Panels.of(copying.problem)
-    for _, along_k in itertools.groupby(panels, lambda panel: panel[0][:-1]):
-        starts = [start for start, _ in along_k]
-        terms = [(a[panels.index(A, x)], b[panels.index(B, x)]) for x in starts]
-        multiply(terms, dtype, out[panels.index(OUT, starts[0])], scratch)
+    for _, terms, target in result_panels(panels, *views(copying.problem, a, b, out)):
+        multiply(terms, dtype, target, scratch)
         scratch.clear()
+
+
+def result_panels(
+    panels: Panels, a: Array, b: Array, out: Array
+) -> Iterator[tuple[Shape, Terms, Array]]:
+    """Each panel of `out`, after where it starts and the terms that it is the sum of."""
+    for corner, along_k in itertools.groupby(panels, lambda panel: panel[0][:-1]):
+        terms = [(a[panels.index(A, x)], b[panels.index(B, x)]) for x, _ in along_k]
+        yield corner, terms, out[panels.index(OUT, corner)]

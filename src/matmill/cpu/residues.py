@@ -38,9 +38,8 @@ def combine(
             total -= (nearest := np.rint(quotient)).astype(np.int64) * m
             if modulus >= 2**63:  # Just past half of it, that may have wrapped.
                 fraction = quotient - nearest
-                total -= m * ((fraction > 0.25) & (total < 0)) - m * (
-                    (fraction < -0.25) & (total >= 0)
-                )
+                total -= m * ((fraction > 0.25) & (total < 0))
+                total += m * ((fraction < -0.25) & (total >= 0))
             result[...] = total if centred else total + (total >> 63 & m)
     return out
 

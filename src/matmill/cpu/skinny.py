@@ -8,8 +8,8 @@ import numpy as np
 
 from matmill.cpu import rates
 from matmill.cpu.compiled import CompiledStrategy, KernelWork, kernel_for
+from matmill.cpu.kernel import TILE_ROWS, tile_columns
 from matmill.cpu.layouts import Array, views
-from matmill.cpu.tiles import TILE_ROWS, tile_columns
 from matmill.dtypes import FLOAT32, HALVES, is_integer
 from matmill.problem import Matrices, Problem, ceil_div, dense_strides
 from matmill.runtime.cpu import Cpu

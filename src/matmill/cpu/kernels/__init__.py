@@ -1,1 +1,1 @@
-"""The Numba kernels. Only `compiler` imports these modules, and only on a cache miss."""
+"""The kernels. Only `compiler` imports these modules, and only on a cache miss."""

@@ -7,12 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from matmill.cpu.kernels.intrinsics import (
-    from_float16,
-    inlined,
-    to_float16,
-    vector_adder,
-)
+from matmill.cpu.kernels.intrinsics import from_float16, inlined, to_float16, vector_adder
 from matmill.dtypes import FLOAT16, FLOAT32, HALVES, DType, is_bfloat16
 
 Function: TypeAlias = Callable[..., Any]

@@ -34,10 +34,8 @@ class _Packer:
 
     def write(self) -> None:
         code, width, (source, starts, packed, _) = self.code, self.width, self.code.pointers
-        words, panels = (
-            (self.k + self.per_word - 1) // self.per_word,
-            (self.lines + width - 1) // width,
-        )
+        words = (self.k + self.per_word - 1) // self.per_word
+        panels = (self.lines + width - 1) // width
         done = code.local(ir.IntType(64))
         with code.loop(code.start, code.stop) as item:
             line = item % panels * width
@@ -47,10 +45,8 @@ class _Packer:
             lines = (self.lines - line).at_most(width)
             with code.if_then(lines.is_("<", width)), code.loop(0, words) as word:
                 code.write(self.place(word, 0), ir.VectorType(self.word, width)(None))
-            with code.if_else(code.and_(self.line_stride.is_("==", 1), lines.is_("==", width))) as (
-                across,
-                other,
-            ):
+            are_neighbours = code.and_(self.line_stride.is_("==", 1), lines.is_("==", width))
+            with code.if_else(are_neighbours) as (across, other):
                 with across:
                     code.write(done, self.across_k().value)
                 with other:

@@ -37,10 +37,8 @@ def write(code: Builder, kernel: CpuKernel) -> None:
 class _Multiplier:
     def __init__(self, code: Builder, kernel: CpuKernel) -> None:
         self.code, self.out = code, kernel.out
-        self.lanes, self.isa = (
-            LANES[kernel.name.partition(".")[2]],
-            INSTRUCTION_SETS[kernel.instructions],
-        )
+        self.lanes = LANES[kernel.name.partition(".")[2]]
+        self.isa = INSTRUCTION_SETS[kernel.instructions]
         self.rows, self.cols = self.isa.rows, self.isa.cols(self.lanes)
         self.word = type_of(self.lanes.word)
         self.vector = ir.VectorType(self.word, self.cols // 2)
@@ -56,11 +54,8 @@ class _Multiplier:
         )
         down, across = (m + high - 1) // high, (n + wide - 1) // wide
         with code.loop(code.start, code.stop) as item:
-            top, left, matrix = (
-                item % down * high,
-                item // down % across * wide,
-                item // (down * across),
-            )
+            top, left = item % down * high, item // down % across * wide
+            matrix = item // (down * across)
             at_a, at_b, at_out = (code.number(layout, matrix * 3 + (9 + i)) for i in range(3))
             with (
                 code.loop(0, words, DEPTH) as first,
@@ -150,16 +145,12 @@ class _Multiplier:
         code, element = self.code, type_of(self.out)
         is_whole = code.and_(self.col_stride.is_("==", 1), cols.is_(">=", self.cols))
         with code.loop(0, rows.at_most(self.rows)) as i:
-            source, target = (
-                code.at(tile, self.total, i * self.cols),
-                code.at(out, element, i * self.row_stride),
-            )
+            source = code.at(tile, self.total, i * self.cols)
+            target = code.at(out, element, i * self.row_stride)
             with code.if_else(is_whole) as (at_once, singly):
                 with at_once:
-                    code.write(
-                        target,
-                        self.finished(code.read(source, ir.VectorType(self.total, self.cols))),
-                    )
+                    row = code.read(source, ir.VectorType(self.total, self.cols))
+                    code.write(target, self.finished(row))
                 with singly, code.loop(0, cols.at_most(self.cols)) as j:
                     value = self.finished(code.read(code.at(source, self.total, j), self.total))
                     code.write(code.at(target, element, j * self.col_stride), value)

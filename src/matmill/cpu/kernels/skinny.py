@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from matmill.cpu.kernel import CpuKernel
+from matmill.cpu.kernel import BUFFER, TILE_ROWS, CpuKernel, tile_columns
 from matmill.cpu.kernels.batch import locate
 from matmill.cpu.kernels.elements import Function, adder, reader, working_type, writer
 from matmill.cpu.kernels.intrinsics import inlined, sizes_reader, stack_array
-from matmill.cpu.tiles import BUFFER, TILE_ROWS, tile_columns
 from matmill.dtypes import HALVES
 
 inlined(tile_columns)
@@ -76,10 +75,8 @@ def _by_rows(kernel: CpuKernel, total_type: np.dtype[Any]) -> Function:
 def _by_dots(kernel: CpuKernel, total_type: np.dtype[Any]) -> Function:
     """For a b whose columns are dense, or few: dot products, a stretch of K at a time."""
     working = working_type(kernel.dtype)
-    add, add_total = (
-        adder(kernel.dtype, working, in_any_order=True),
-        adder(kernel.dtype, total_type),
-    )
+    add = adder(kernel.dtype, working, in_any_order=True)
+    add_total = adder(kernel.dtype, total_type)
     read_b = reader(kernel.b, kernel.dtype)
     gather_a, gather_b = _gatherer(reader(kernel.a, kernel.dtype)), _gatherer(read_b)
     new_lines = stack_array(working, BUFFER)

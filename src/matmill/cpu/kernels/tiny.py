@@ -6,13 +6,7 @@ from typing import Any
 
 from matmill.cpu.kernel import LONGEST_SIDE, CpuKernel
 from matmill.cpu.kernels.batch import locate
-from matmill.cpu.kernels.elements import (
-    Function,
-    reader,
-    row_adder,
-    working_type,
-    writer,
-)
+from matmill.cpu.kernels.elements import Function, reader, row_adder, working_type, writer
 from matmill.cpu.kernels.intrinsics import sizes_reader, stack_array
 
 
