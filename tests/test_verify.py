@@ -294,6 +294,13 @@ def test_a_modulus(modulus, is_probed, request):
         assert verify(a, b, c, modulus=modulus).mismatches == (((70, 9), wrong, right),)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_real_product_may_be_held_as_complex():
+    a, b = random_operands(8, 8, 8, "float32")
+    assert matmill.verify(a, b, a @ b + 0j)
+    assert matmill.verify(a, b, a @ b + 1j).wrong == 64
+
+
 def test_the_command_takes_a_modulus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.csv").write_text("1,2\n3,-4\n")

@@ -143,7 +143,8 @@ class Reference:
 
     def excess(self, found: Array) -> Array:
         """Each |error|, less what underflow and the roundings of the finished sum explain."""
-        error, size = np.abs(found - self.true), np.abs(found.astype(self.true.dtype))
+        difference = found - self.true
+        error, size = np.abs(difference), np.abs(found.astype(difference.dtype))
         underflow = 2 * self._k * float(self._limits.smallest_subnormal)
         for stored in self._stored_types(found):
             # A conversion may round twice, by way of float32.
