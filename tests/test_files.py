@@ -322,7 +322,7 @@ def test_no_shortcut_changes_a_reading(content, options):
         patch.setattr(rows, "_LARGEST_BLOCK", 20)
         quickly = outcome(content, *options)
         patch.setattr("matmill.files.grid.split_evenly", lambda *_: None)
-        patch.setattr("matmill.files.cells._EXACT_DIGITS", 0)
+        patch.setattr("matmill.files.cells._SHORT_CELL", 0)
         assert outcome(content, *options) == quickly
 
 

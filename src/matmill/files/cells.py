@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from matmill.dtypes import DType, is_integer
 from matmill.files import limits
-from matmill.files.rows import NO_BREAK_SPACES, PADDING
+from matmill.files.rows import NO_BREAK_SPACES, PADDING, ascii_codes
 
 
 class Batch(NamedTuple):
@@ -27,11 +27,10 @@ class Batch(NamedTuple):
 
     text: str  # Each cell between NULs, perhaps with spaces round it.
     lines: Sequence[int]
-    longest: int  # No cell has more characters.
 
     @classmethod
     def of(cls, cells: list[str], lines: Sequence[int]) -> Batch:
-        return cls("\0".join(["", *cells, ""]), lines, max(map(len, cells), default=0))
+        return cls("\0".join(["", *cells, ""]), lines)
 
     @property
     def cells(self) -> list[str]:
@@ -90,7 +89,7 @@ _NO_NUMBER = "is not a number"
 _LONG_INTEGER = re.compile(r"\0\s*+[-+\N{MINUS SIGN}]?+[\d,'\u00a0\u202f\udca0]{16,}+\s*?(?=\0)")
 _PAST_15_DIGITS = re.compile(r"\0 *+[^\0]{15}[^\x001-9eE]*+[1-9](?<![eE].)(?<![eE]..)(?<![eE]...)")
 _LONG_EXPONENT = re.compile(r"-(?<=[eE]-)\d{3}")
-_EXACT_DIGITS = 15  # float64 tells apart all numbers of up to this many.
+_SHORT_CELL = 15  # Characters, on average.
 _INT64, _UINT64, _FLOAT64, _COMPLEX128 = map(np.dtype, ("i8", "u8", "f8", "c16"))
 
 
@@ -115,7 +114,7 @@ def to_array(
         blocks, size = [np.empty((0, len(table.columns)), target)], 0
         try:
             for batch in batches:
-                text, is_short = batch.text, batch.longest <= _EXACT_DIGITS
+                text, count = batch.text, len(batch.lines) * len(table.columns)
                 if table.check:
                     table.check(table, batch)
                 if mark is None and ("," in text or (table.expects_commas and "." in text)):
@@ -127,6 +126,7 @@ def to_array(
                 ):
                     _respelled(cell)  # The parser would take ½ and ² for numbers.
                 parse = _integers if is_integer(target) else _floats
+                is_short = len(text) - count <= _SHORT_CELL * count
                 values = parse(text, is_short, target, whole or dtype is not None)
                 blocks.append(values.reshape(-1, len(table.columns)))
                 size += values.nbytes
@@ -219,8 +219,8 @@ def _integers(text: str, is_short: bool, dtype: DType, is_chosen: bool) -> NDArr
 
     has_exponents = "e" in text or "E" in text
     if has_exponents or "." in text:  # Perhaps whole floats, such as 1.0e+03.
-        suits_float = is_chosen and (is_short or not _PAST_15_DIGITS.search(text))
-        suits_float = suits_float and not (has_exponents and _LONG_EXPONENT.search(text))
+        may_underflow = has_exponents and _LONG_EXPONENT.search(text)
+        suits_float = is_chosen and not may_underflow and _has_few_digits(text)
     else:
         suits_float = is_short
     if suits_float:
@@ -234,6 +234,12 @@ def _integers(text: str, is_short: bool, dtype: DType, is_chosen: bool) -> NDArr
     if not fits.all():
         values[~fits] = [exactly(cell) for cell in itertools.compress(_split(text), ~fits)]
     return values
+
+
+def _has_few_digits(text: str) -> bool:
+    """float64 tells apart all numbers of up to 15 digits."""
+    longest = np.diff(np.flatnonzero(ascii_codes(text) == 0)).max() - 1
+    return longest <= 15 or not _PAST_15_DIGITS.search(text)
 
 
 def _floats(text: str, is_short: bool, dtype: DType, is_chosen: bool) -> NDArray[Any]:

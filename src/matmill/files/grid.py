@@ -151,13 +151,11 @@ def _at_once(first: int, block: str, layout: Layout) -> Batch | None:
         for x, y in ((0, empty), (stop, width))
     ):
         return None
-    if rows.has_empty_cell(stop - 1):
-        return None  # The whole row may be empty.
     if layout.has_words:
         labels = rows.columns(empty, start)[1:-1].replace('"', "").split("\0")
         if not all(map(_is_label, map(str.strip, labels))):
             return None
-    return Batch(text, range(first, first + len(rows)), rows.longest)
+    return Batch(text, range(first, first + rows.count))
 
 
 def _check_labels(line: int, row: list[str], layout: Layout) -> None:

@@ -115,7 +115,7 @@ def _batches(source: Source, header: _Header) -> Iterator[Batch]:
     width = header.width
     for first, block in blocks_of(source):
         if first > header.line and "%" not in block and (rows := split_evenly(block, " ", width)):
-            yield Batch(rows.columns(0, width), range(first, first + len(rows)), rows.longest)
+            yield Batch(rows.columns(0, width), range(first, first + rows.count))
             continue
         entries = [entry for entry in _lines(block.split("\n"), first) if entry[0] > header.line]
         for line, words in entries:

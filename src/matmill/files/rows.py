@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -41,7 +42,6 @@ _DIVIDED = re.compile(rf" *({_PLAIN}) *({_GAP}) *(?:{_PLAIN} *\2 *)*+{_PLAIN} *"
 _HAS_NUMBER = re.compile(r"\d|inf|nan", re.IGNORECASE)
 _BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
 _MAY_BE_COMMENT = re.compile(r"\n[^\S\n]*+[#%/]")
-_EMPTY_CELL = re.compile(r"\0\s*\0")
 _LINE_END = re.compile(r"\r(?:\r?\n)?")
 _MOST_LINES_A_CELL = 100
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 18  # The layout needs little; the rest suits a cache.
@@ -142,57 +142,53 @@ def _unusual_delimiter(line: str) -> str | None:
 class EvenRows:
     """Lines of equally many cells. A string for each cell would take longer than parsing it."""
 
-    codes: NDArray[np.uint8]  # With a NUL before each cell.
-    breaks: NDArray[np.intp]  # Where those are, and then the end.
+    codes: NDArray[np.uint8]  # Each cell between NULs.
+    count: int
     width: int
 
-    def __len__(self) -> int:
-        return (len(self.breaks) - 1) // self.width
-
-    @property
-    def longest(self) -> int:
-        return int(np.diff(self.breaks).max()) - 1
-
-    def has_empty_cell(self, column: int) -> bool:
-        lasts = self.codes[self.breaks[column + 1 :: self.width] - 1]
-        are_filled = ((lasts > ord(" ")) & (lasts < 128)).all()
-        return not are_filled and bool(_EMPTY_CELL.search(self.columns(column, column + 1)))
+    @functools.cached_property
+    def _breaks(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.codes == 0)
 
     def columns(self, start: int, stop: int) -> str:
         """Those cells of every row, each between NULs."""
         codes = self.codes
         if stop - start < self.width:
-            edges = np.stack([self.breaks[x :: self.width][: len(self)] for x in (start, stop)], 1)
-            runs = np.diff(edges.ravel(), prepend=0, append=len(codes))
-            codes = codes[np.repeat(np.arange(len(runs)) & 1 == 1, runs)]
-        return str(codes.data, "utf-8", "surrogatepass") + "\0"
+            edges = [self._breaks[x :: self.width][: self.count] for x in (start, stop)]
+            runs = np.diff(np.stack(edges, 1).ravel(), prepend=0, append=len(codes))
+            is_kept = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+            is_kept[-1] = True
+            codes = codes[is_kept]
+        return str(codes.data, "utf-8", "surrogatepass")
 
 
 def split_evenly(block: str, delimiter: str, width: int) -> EvenRows | None:
-    """None unless each line is just `width` cells, and no comment. Quotes mean nothing here."""
-    block = "\n" + block
+    """None unless each line is `width` cells, not all empty, and no comment. Quotes are text."""
+    block = f"\n{block}\n"
     if any(mark in block for mark in "#%/") and _MAY_BE_COMMENT.search(block):
         return None
-    if len(delimiter.encode(errors="surrogatepass")) > 1:
+    if len(delimiter) > 1 or not delimiter.isascii():
         block, delimiter = block.replace(delimiter, "\0"), "\0"
     codes = np.frombuffer(bytearray(block, "utf-8", "surrogatepass"), np.uint8)
-    is_break = codes == ord("\n")
+    body = codes[:-1]
+    is_break = body == ord("\n")
     lines = np.flatnonzero(is_break)
     if delimiter != " ":
-        is_break |= codes == ord(delimiter)
-    elif block.isascii() and np.count_nonzero(codes < ord(" ")) == len(lines):
-        codes[lines] = ord(" ")
-        is_gap = codes == ord(" ")
-        is_break = is_gap[:-1] > is_gap[1:]  # The last space of each run.
+        firsts = codes[lines + 1]
+        is_filled = (firsts > ord(" ")) & (firsts < 128) & (firsts != ord(delimiter))
+        if not is_filled.all() and re.search(rf"\n[\s{re.escape(delimiter)}]*?\n", block):
+            return None
+        is_break |= body == ord(delimiter)
+    elif block.isascii() and np.count_nonzero(body < ord(" ")) == len(lines):
+        body[lines] = ord(" ")
+        is_break = (body == ord(" ")) & (codes[1:] > ord(" "))  # The last space of each run.
     else:
         return None
-    breaks = np.flatnonzero(is_break)
-    if len(breaks) != width * len(lines):
+    if (np.add.reduceat(is_break.view(np.uint8), lines, dtype=np.uint32) != width).any():
         return None
-    if (breaks[::width] < lines).any() or (breaks[width - 1 :: width][:-1] >= lines[1:]).any():
-        return None
-    codes[: len(is_break)] *= ~is_break
-    return EvenRows(codes[breaks[0] :], np.append(breaks, len(codes)) - breaks[0], width)
+    body *= ~is_break
+    codes[-1] = 0
+    return EvenRows(codes[is_break.argmax() :], len(lines), width)
 
 
 def rows_of(first: int, block: str, delimiter: str, above: int, notes: Notes) -> Iterator[Row]:
