@@ -294,6 +294,13 @@ def test_a_modulus(modulus, is_probed, request):
         assert verify(a, b, c, modulus=modulus).mismatches == (((70, 9), wrong, right),)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_real_product_may_be_held_as_complex():
+    a, b = random_operands(8, 8, 8, "float32")
+    assert matmill.verify(a, b, a @ b + 0j)
+    assert matmill.verify(a, b, a @ b + 1j).wrong == 64
+
+
 def test_the_command_takes_a_modulus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.csv").write_text("1,2\n3,-4\n")
@@ -344,6 +351,17 @@ def test_the_command_passes_what_multiply_wrote_with_the_same_flags(name, tmp_pa
     assert cli.run(["multiply", name, name, "-o", "c.npy", *flags]) == 0
     assert np.load("c.npy")[0, 0] == (10**6 - 6) % 251
     assert cli.run(["verify", name, name, "c.npy", *flags]) == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--modulus", str(2**60)]])
+def test_the_command_rounds_no_fraction_to_the_right_integer(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"a": "4503599627370498", "b": "1", "c": "4503599627370497.5"}.items():
+        Path(name).write_text(text)
+    assert cli.run(["verify", "a", "b", "c", *flags]) == 1
+    assert capsys.readouterr().out == (
+        "wrong: c: line 1, column 1: '4503599627370497.5' is not an integer\n"
+    )
 
 
 @pytest.mark.parametrize(

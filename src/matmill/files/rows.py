@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 import itertools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from matmill.errors import format_bytes
 from matmill.files import limits
@@ -36,6 +41,7 @@ _GAP = r"""[^\w\s.+\-("]+|[^\W\d]|\t+"""
 _DIVIDED = re.compile(rf" *({_PLAIN}) *({_GAP}) *(?:{_PLAIN} *\2 *)*+{_PLAIN} *", re.ASCII)
 _HAS_NUMBER = re.compile(r"\d|inf|nan", re.IGNORECASE)
 _BRACKETED = re.compile(r"\([-+. \deEinfaINFA]+j\)")
+_MAY_BE_COMMENT = re.compile(r"\n[^\S\n]*+[#%/]")
 _LINE_END = re.compile(r"\r(?:\r?\n)?")
 _MOST_LINES_A_CELL = 100
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 9, 1 << 18  # The layout needs little; the rest suits a cache.
@@ -62,7 +68,16 @@ def blocks_of(source: Source) -> Iterator[tuple[int, str]]:
             limits.check_fits(len(block) * limits.BYTES_A_CHARACTER, "splitting its lines")
             block = block.removesuffix("\n")
             yield number, _BRACKETED.sub(_closed_up, block) if "j" in block else block
-            number, size = number + block.count("\n") + 1, min(4 * size, _LARGEST_BLOCK)
+            number, size = number + _count_lines(block), min(4 * size, _LARGEST_BLOCK)
+
+
+def _count_lines(block: str) -> int:
+    """Several times as fast as str.count."""
+    return int(np.count_nonzero(ascii_codes(block) == ord("\n"))) + 1
+
+
+def ascii_codes(text: str) -> NDArray[np.uint8]:
+    return np.frombuffer(text.encode("ascii", "replace"), np.uint8)
 
 
 def lines_of(source: Source) -> Iterator[str]:
@@ -123,18 +138,57 @@ def _unusual_delimiter(line: str) -> str | None:
     return None if is_doubtful else gap
 
 
-def split_evenly(block: str, delimiter: str, width: int) -> list[str] | None:
-    """All the cells at once, if each line is just `width` of them, with no quote or comment."""
-    gap = None if delimiter == " " else delimiter
-    if any(mark in block for mark in '"#%/') or not (gap or block.isascii()):
+@dataclass(frozen=True)
+class EvenRows:
+    """Lines of equally many cells. A string for each cell would take longer than parsing it."""
+
+    codes: NDArray[np.uint8]  # Each cell between NULs.
+    count: int
+    width: int
+
+    @functools.cached_property
+    def _breaks(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.codes == 0)
+
+    def columns(self, start: int, stop: int) -> str:
+        """Those cells of every row, each between NULs."""
+        codes = self.codes
+        if stop - start < self.width:
+            edges = [self._breaks[x :: self.width][: self.count] for x in (start, stop)]
+            runs = np.diff(np.stack(edges, 1).ravel(), prepend=0, append=len(codes))
+            is_kept = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+            is_kept[-1] = True
+            codes = codes[is_kept]
+        return str(codes.data, "utf-8", "surrogatepass")
+
+
+def split_evenly(block: str, delimiter: str, width: int) -> EvenRows | None:
+    """None unless each line is `width` cells, not all empty, and no comment. Quotes are text."""
+    block = f"\n{block}\n"
+    if any(mark in block for mark in "#%/") and _MAY_BE_COMMENT.search(block):
         return None
-    marked = block.replace("\n", f"{delimiter}\0{delimiter}")
-    breaks = (len(marked) - len(block)) // (2 * len(delimiter))
-    cells, ends = marked.split(gap), slice(width, None, width + 1)
-    if len(cells) != (breaks + 1) * width + breaks or cells[ends].count("\0") != breaks:
+    if len(delimiter) > 1 or not delimiter.isascii():
+        block, delimiter = block.replace(delimiter, "\0"), "\0"
+    codes = np.frombuffer(bytearray(block, "utf-8", "surrogatepass"), np.uint8)
+    body = codes[:-1]
+    is_break = body == ord("\n")
+    lines = np.flatnonzero(is_break)
+    if delimiter != " ":
+        firsts = codes[lines + 1]
+        is_filled = (firsts > ord(" ")) & (firsts < 128) & (firsts != ord(delimiter))
+        if not is_filled.all() and re.search(rf"\n[\s{re.escape(delimiter)}]*?\n", block):
+            return None
+        is_break |= body == ord(delimiter)
+    elif block.isascii() and np.count_nonzero(body < ord(" ")) == len(lines):
+        body[lines] = ord(" ")
+        is_break = (body == ord(" ")) & (codes[1:] > ord(" "))  # The last space of each run.
+    else:
         return None
-    del cells[ends]
-    return cells
+    if (np.add.reduceat(is_break.view(np.uint8), lines, dtype=np.uint32) != width).any():
+        return None
+    body *= ~is_break
+    codes[-1] = 0
+    return EvenRows(codes[is_break.argmax() :], len(lines), width)
 
 
 def rows_of(first: int, block: str, delimiter: str, above: int, notes: Notes) -> Iterator[Row]:
