@@ -219,11 +219,11 @@ def test_a_target_is_met_against_the_best_peer_and_the_floor(seconds, peers, met
     assert Result(row, 1.0, "ok", seconds=seconds, peer_seconds=peers).met is met
 
 
-def test_behind_is_ten_percent_and_three_microseconds():
+def test_behind_is_over_five_percent():
     def behind(ours):
         return Result(workload(), 1, seconds=ours, peer_seconds={"a": 10e-6}).is_behind
 
-    assert (behind(13.9e-6), behind(14.1e-6)) == (False, True)
+    assert (behind(10.4e-6), behind(10.6e-6)) == (False, True)
 
 
 def test_bursts_interleave_and_slow_peers_are_called_little(monkeypatch):

@@ -39,10 +39,10 @@ class Result:
 
     @property
     def is_behind(self) -> bool:
-        """Slower than the best peer by more than 10% plus 3 µs."""
+        """Slower than the best peer by more than 5%."""
         if self.seconds is None or self.best_peer is None:
             return False
-        return self.seconds > 1.1 * self.peer_seconds[self.best_peer] + 3e-6
+        return self.seconds > 1.05 * self.peer_seconds[self.best_peer]
 
     @property
     def met(self) -> bool | None:

@@ -68,7 +68,7 @@ def _list_behind(results: list[Result], report: Report) -> None:
     behind = sorted((r for r in raced if r.is_behind), key=lambda result: result.speedup or 0)
     for result in [*faulty, *behind[:_MOST_LISTED]]:
         report.show(result)
-    note(f"{len(behind)} of {len(raced)} cases are over 10% plus 3 µs behind the best peer")
+    note(f"{len(behind)} of {len(raced)} cases are over 5% behind the best peer")
 
 
 def conclude(results: list[Result]) -> None:
