@@ -53,8 +53,8 @@ def test_every_general_tile(target, dtype, side):
         ((128, 24), "stepped", 1),
         ((24, 128), "rows", 1),
         ((24, 128), "odd", 2),
-        ((128, 12), "odd", 1),
-        ((12, 128), "reversed", 2),
+        ((128, 24), "odd", 1),
+        ((24, 128), "reversed", 2),
     ],
 )
 def test_every_oblong_general_tile(target, tile, layout, splits):

@@ -71,13 +71,11 @@ def test_the_kernels_nearby_serve_other_numbers_of_rows():
     assert all(kernels_of(m, 4096, 4096, "int32") <= nearby for m in (32, 256, 4096))
 
 
-def test_cublas_gets_changing_rows_only_where_it_is_clearly_ahead():
-    """It searches for a kernel at each new number of rows, which a near tie does not repay."""
-
-    def is_chosen(m, k, n):
+def test_cublas_gets_a_transformer_layer_only_where_it_is_not_behind():
+    def choice(m, k, n):
         problem = Case("bfloat16", 1, m, k, n, "CF").problem()
-        return choose_for_gpu(problem, H100, None).strategy.name == "cublas"
+        return choose_for_gpu(problem, H100, None).strategy.name
 
-    weights = (4096, 4096), (4096, 6144), (4096, 14336), (14336, 4096)
-    assert np.mean([is_chosen(m, *x) for m in range(1, 257) for x in weights]) < 1 / 3
-    assert is_chosen(192, 14336, 4096)  # In 52 µs, to our 63.
+    assert choice(16, 4096, 1024) == "wgmma"  # Calling cuBLAS would take longer than this does.
+    assert choice(192, 4096, 4096) == "cublas"  # In 17 µs, to our 23.
+    assert choice(192, 14336, 4096) == "cublas"  # In 52 µs, to our 63.

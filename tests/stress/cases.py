@@ -36,7 +36,7 @@ _LAYOUTS += ("reversed", "batch-last", "misaligned")
 _TYPES = (*DEVICE_DTYPES, "int8", "int32", "int32", "int64", "float16", "float32")
 _DIMS = (None, 1, 3, 33, 100, 1024, (1, 2), (5, 3), (32, 32))
 _SETTINGS = {
-    ("general", "tile"): (None, 16, 32, 40, 48, 64, 66, 72, 96, 128, (128, 24), (12, 128)),
+    ("general", "tile"): (None, 16, 32, 40, 48, 64, 66, 72, 96, 128, (128, 24), (24, 128)),
     ("mma", "tile"): (None, 64, 128, 256),
     ("fused", "tile"): (None, (80, 72), (64, 64), (48, 48), (16, 32), (128, 16), (32, 256)),
     ("wgmma", "tile"): (None, (128, 256), (128, 128), (128, 64), (64, 128), (64, 64)),

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from matmill.dtypes import DType, accumulator, is_integer
 from matmill.kernels.costs import (
+    CACHE_LINE,
     TiledCost,
     Traffic,
     least_multiply_seconds,
     multiplies_per_clock,
 )
 from matmill.kernels.launches import MOST_BLOCKS, SPLITS, SplitK, check_setting, make_kernel
-from matmill.kernels.spec import Schedule, Sizes, Spec
+from matmill.kernels.spec import Layout, Schedule, Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem, ceil_div, round_up
 from matmill.runtime.program import Kernel, Launch
@@ -107,11 +108,8 @@ _SQUARES = {
     32: [_square(32, 8, 2), _square(16, 8, 2)],
 }
 # For accumulators of 4 bytes, and results with few columns or few rows.
-_OBLONGS = {
-    tile[:2]: tile
-    for tall in (BlockTile(128, 24, 16, 8, 4), BlockTile(128, 12, 16, 4, 4))
-    for tile in (tall, BlockTile(tall.cols, tall.rows, tall.depth, *tall[:2:-1]))
-}
+_TALL, _WIDE = BlockTile(128, 24, 16, 8, 4), BlockTile(24, 128, 16, 4, 8)
+_OBLONGS = {tile[:2]: tile for tile in (_TALL, _WIDE)}
 
 
 def block_tiles(dtype: DType) -> list[BlockTile]:
@@ -125,7 +123,7 @@ class General(TunedStrategy):
 
     Args:
         tile: The largest side of a block's square tile, from 16 to 128. Or else its rows and
-            columns: (128, 24), (128, 12), (24, 128) or (12, 128).
+            columns: (128, 24) or (24, 128).
         splits: How many parts K is summed in, at most.
     """
 
@@ -179,9 +177,12 @@ class _Family(Family):
                 if tiles >= 2 * self._spec.gpu.multiprocessors:
                     least_area = tiles * side * side
         long, short = max(m, n), min(m, n)
-        if self._adds_oblong and 4 < short <= 48 and long > 64 and count * long * k > _FEW_ELEMENTS:
-            width = 12 if short <= 12 or 24 < short <= 36 else 24
-            tile = _OBLONGS[(128, width) if m > n else (width, 128)]
+        if (
+            self._adds_oblong
+            and 4 < short <= _TALL.cols < long
+            and count * long * k > _FEW_ELEMENTS
+        ):
+            tile = _TALL if m > n else _WIDE
             chosen.append(self._variant(tile, tile.is_long(self._spec, k)))
         return chosen
 
@@ -227,16 +228,26 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
         for name, x, lines in (("A", spec.a, tile.rows), ("B", spec.b, tile.cols))
     )
     stores = tile.rows * tile.cols / 32 / spec.out.vector_width(tile.vector)
+
+    def element_bytes(x: Layout, lines: int) -> float:
+        is_short = (tile.depth if x.by_rows else lines) * x.dtype.itemsize < CACHE_LINE
+        return x.dtype.itemsize * (rates.general_short_run_traffic if is_short else 1)
+
+    sizes = (
+        element_bytes(spec.a, tile.rows),
+        element_bytes(spec.b, tile.cols),
+        spec.out.dtype.itemsize,
+    )
     return TiledCost(
         spec,
         tile[:3],
         resident=gpu.multiprocessors * constants["BLOCKS_PER_SM"],
-        traffic=Traffic.of(spec, rates.general_traffic),
+        traffic=Traffic.of(spec, rates.general_traffic, sizes),
         step_clocks=warps * (arithmetic + rates.general_step_clocks)
         + loads * rates.general_load_clocks,
         tile_clocks=2 * warps * rates.general_step_clocks + stores * rates.general_store_clocks,
         step_latency=rates.general_step_latency + arithmetic * rates.general_arithmetic_latency,
-        tile_latency=rates.general_step_latency,
+        tile_latency=rates.general_step_latency + stores / warps * rates.general_store_latency,
         line_bytes=(tile.depth * spec.a.dtype.itemsize, tile.depth * spec.b.dtype.itemsize),
         splits=splits,
         longest_split=_INVARIANT_SPLIT if spec.structure.is_invariant else 1 << 62,

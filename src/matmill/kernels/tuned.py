@@ -7,6 +7,7 @@ A strategy turns a `Spec` into a `Family`, once. Thresholds on the sizes then gi
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Protocol
@@ -141,6 +142,6 @@ def host_seconds(rates: Rates, launches: int, uses_cublas: bool = False) -> floa
 def call_seconds(host: float, device: float) -> float:
     """The host queues the next call while the device works, so the slower sets the pace.
 
-    The other breaks a tie.
+    Either estimate may be wrong, so the other counts as far as it comes close.
     """
-    return device + 0.1 * host if device > host else host + 0.1 * device
+    return math.sqrt(math.hypot(host * host, device * device))

@@ -54,7 +54,6 @@ class Cublas(TunedStrategy):
 
 class _Family(Family):
     def __init__(self, spec: Spec) -> None:
-        self.handicap = spec.gpu.rates.cublas_handicap
         self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
 
     @functools.cached_property
@@ -211,6 +210,7 @@ def multiply_seconds(dtype: DType, gpu: Gpu, allows_tf32: bool) -> float:
         size = dtype.itemsize * (2 if dtype.kind == "c" else 1)
         return rates.cublas_half_issue * size / (2 * rates.half_tensor_lanes * clocks)
     issue = rates.cublas_float64_issue if dtype.char in "dD" else rates.cublas_float32_issue
+    issue *= rates.cublas_complex_issue if dtype.kind == "c" else 1
     return issue / (multiplies_per_clock(dtype, gpu, on_tensor_cores=True) * clocks)
 
 
@@ -235,6 +235,8 @@ class _Cost:
         self._vector_traffic = rates.cublas_unaligned_vector_traffic if is_unaligned else 1
         self.multiply_seconds = 0.0  # Its one estimate is as quick as a bound.
         self._chain = rates.cublas_chain_clocks * operand.itemsize / gpu.clock
+        if operand.char in "fF" and not spec.allows_tf32:
+            self._chain = rates.cublas_float32_chain_clocks / gpu.clock
         out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
         self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
         self._unpadding = pads_out * 2 * spec.dtype.itemsize * rates.pack_traffic / gpu.bandwidth
@@ -249,6 +251,7 @@ class _Cost:
         serial += count * m * n * self._unpadding
         if self._stacks:
             m, count = m * count, 1
+            sizes = Sizes(m, n, k, 1, 1, 1)
         padded = count * (m + -m % tile) * (n + -n % tile) * (k + self._epilogue)
         long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
         moving = self._traffic.seconds(sizes)
