@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
 import pickle
@@ -14,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from matmill.checker.report import Report
+from matmill.checker.log import Log
+from matmill.checker.report import ObstacleError, Report
 from matmill.checker.settings import Settings, parse_settings
 
 _MOST_OUTPUT = 1 << 20
@@ -51,13 +53,10 @@ def check(
             file.seek(0)
             return check_file(os.fspath(subject), parse_settings(**settings), stdin=file)
     from matmill.checker.claims.python_functions import check_function
-    from matmill.checker.log import Log
-    from matmill.checker.report import ObstacleError
 
     if unknown := settings.keys() - {"size", "dtype", "library"}:
-        raise TypeError(
-            f"{min(unknown)}= is for a CUDA file: a function takes size, dtype and library"
-        )
+        takes = "a function takes size, dtype and library"
+        raise TypeError(f"{min(unknown)}= is for a CUDA file: {takes}")
     report, sizes = Report(), parse_settings(size=settings.get("size", ())).sizes
     log = Log(getattr(subject, "__name__", "the function"), lambda *event: _record(report, *event))
     try:
@@ -76,15 +75,13 @@ def check_file(
 ) -> Report:
     """`watch` is told of the program's output, and of progress, as they come."""
     for each in (path, *settings.sources):
-        if b"\0" in (start := Path(each).read_bytes()[:4096]) and start[:2] not in (
-            b"\xff\xfe",
-            b"\xfe\xff",
-        ):
+        start = Path(each).read_bytes()[:4096]
+        if b"\0" in start and not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise ValueError(f"{each} is not text: name the .cu file")
         if '"' in (whole := os.path.abspath(each)):
             raise ValueError(f"{whole}: NVIDIA's assembler takes no path with a double quote in it")
     for each in settings.includes:
-        os.listdir(each)
+        os.listdir(each)  # A compiler would pass over a folder that is not there.
     report, is_done = Report(), False
     paths = os.pathsep.join(filter(None, sys.path))
     with tempfile.TemporaryDirectory(prefix="matmill-") as folder:
@@ -110,12 +107,11 @@ def check_file(
             errors.seek(0)
             last_words = errors.read().decode(errors="replace").strip()[-2000:]
     if not is_done:
-        late = (
-            f"it has not ended after {settings.timeout:g} s: use smaller sizes, or raise --timeout"
-        )
-        report.obstacle = f"{path}: not checked to the end: " + (
-            late if is_late else f"the checker has failed; please report it:\n{last_words}"
-        )
+        why = f"the checker has failed; please report it:\n{last_words}"
+        if is_late:
+            seconds = f"{settings.timeout:g} s"
+            why = f"it has not ended after {seconds}: use smaller sizes, or raise --timeout"
+        report.obstacle = f"{path}: not checked to the end: {why}"
     return report
 
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from matmill.checker.building.source import source_of
-from matmill.checker.launches import HANGS, Run
-from matmill.checker.log import finding
+from matmill.checker.launches import HANGS, Launch, Run, Runner
+from matmill.checker.log import finding, note
 from matmill.checker.report import Finding
 from matmill.runtime.emulator import faults
 from matmill.runtime.emulator.abi import WINDOW_SHIFT, Kind, Space
@@ -21,39 +21,31 @@ STRAY = "out-of-bounds", "misaligned", "null-pointer", "host-pointer", "freed-me
 _NEAR = 1 << 27  # An address further than this from any allocation was not worked out from one.
 _EVERY_THREAD = "Every thread of a block must reach the same __syncthreads()."
 _KEEP_THEM = "Let threads past the edge stay: guard their loads and stores, and not the barrier."
+_WHOLE_WARP = "Keep the whole warp in the shuffle, with zeros where it has no work."
+_ALIGN = "Keep rows to a multiple of that, or access single elements at such sizes."
+_GUARD = "Check the index, and guard it where a block overhangs the edge."
+_WAIT = "Wait for the copy, and then synchronise, before any thread uses its bytes."
 _ADVICE = {
     Kind.DIVERGENT_BARRIER: ("divergent-barrier", f"{_EVERY_THREAD} Move it out of the branch."),
     Kind.SKIPPED_BARRIER: ("divergent-barrier", f"{_EVERY_THREAD} {_KEEP_THEM}"),
     Kind.EARLY_EXIT: ("divergent-barrier", _KEEP_THEM),
     Kind.PARTIAL_WARP: ("divergent-barrier", "All 32 lanes of a warp must execute it together."),
     Kind.LANE_NOT_IN_MASK: ("divergent-barrier", "The mask must name each lane that executes it."),
-    Kind.ABSENT_LANE: (
-        "divergent-barrier",
-        "Keep the whole warp in the shuffle, with zeros where it has no work.",
-    ),
+    Kind.ABSENT_LANE: ("divergent-barrier", _WHOLE_WARP),
     Kind.UNSET_MBARRIER: ("uninitialised", "Initialise it in one thread, and then synchronise."),
     Kind.UNSET_TENSOR_MAP: ("uninitialised", "Make it with cuTensorMapEncodeTiled."),
     Kind.DEADLOCK: ("deadlock", "The threads or bytes that it waits for never all come."),
-    Kind.MISALIGNED: (
-        "misaligned",
-        "Keep rows to a multiple of that, or access single elements at such sizes.",
-    ),
-    Kind.OUT_OF_BOUNDS: (
-        "out-of-bounds",
-        "Check the index, and guard it where a block overhangs the edge.",
-    ),
+    Kind.MISALIGNED: ("misaligned", _ALIGN),
+    Kind.OUT_OF_BOUNDS: ("out-of-bounds", _GUARD),
     Kind.CONSTANT_WRITTEN: ("out-of-bounds", "Only the host can write constant memory."),
-    Kind.MISSING_WAIT: (
-        "missing-wait",
-        "Wait for the copy, and then synchronise, before any thread uses its bytes.",
-    ),
+    Kind.MISSING_WAIT: ("missing-wait", _WAIT),
     Kind.OVERWRITTEN: ("missing-wait", "Wait for the wgmma before its tiles are released."),
     Kind.RACE: ("race", "Give each element one writer, or use an atomic."),
     Kind.UNINITIALISED: ("uninitialised", "Set it first: sums must start from zero."),
 }
 
 
-def _element_size(run: Run, region: Buffer | Static) -> tuple[str, int, int] | None:
+def _parameter_into(run: Run, region: Buffer | Static) -> tuple[str, int, int] | None:
     """The name of the parameter that points into a buffer, its address, and its elements' size."""
     inside = (
         (x.name, address, x.dtype.itemsize)
@@ -64,7 +56,7 @@ def _element_size(run: Run, region: Buffer | Static) -> tuple[str, int, int] | N
 
 
 def _place(run: Run, region: Buffer | Static, address: int) -> str:
-    if found := _element_size(run, region):
+    if found := _parameter_into(run, region):
         return f"{found[0]}[{(address - found[1]) // found[2]}]"
     if steps := _steps(run, region):
         offset, indices = address - region.address, ""
@@ -84,11 +76,9 @@ def _barrier_repair(run: Run, fault: Fault) -> tuple[Line | None, str]:
     assert fault.other_site
     first, second = sorted([fault.site, fault.other_site], key=lambda x: x.line or Line("", 0))
     if not (first.line and second.line) or first.verb == second.verb:
-        return (
-            fault.site.line,
-            "Give each element one writer, or put a __syncthreads() between them.",
-        )
-    sites = run.launch.kernel.executable.translation.sites
+        repair = "Give each element one writer, or put a __syncthreads() between them."
+        return fault.site.line, repair
+    sites = run.launch.kernel.translation.sites
     barriers = [x.line for x in sites if x.line and x.instruction.startswith(("bar", "mbarrier"))]
     if first.line == second.line:
         return first.line, "Read into a register, call __syncthreads(), and then write."
@@ -97,10 +87,8 @@ def _barrier_repair(run: Run, fault: Fault) -> tuple[Line | None, str]:
             f"Add __syncthreads() after line {second.line.number} and its loop, so that no thread "
             "starts the next step while others are still in this one."
         )
-    return (
-        second.line,
-        f"Add __syncthreads() between lines {first.line.number} and {second.line.number}.",
-    )
+    between = f"lines {first.line.number} and {second.line.number}"
+    return second.line, f"Add __syncthreads() between {between}."
 
 
 def _stray_pointer(run: Run, fault: Fault) -> Finding | None:
@@ -120,16 +108,10 @@ def _stray_pointer(run: Run, fault: Fault) -> Finding | None:
         return finding("null-pointer", fault.site.line, f"{start}, which is null", repair)
     if not near and any(abs(x.address - fault.address) < 1 << 36 for x in run.buffers):
         return None  # An index that has overflowed.
-    repair = (
-        "Pass memory from cudaMalloc or cudaMallocManaged. A copied struct or table must "
-        "hold such pointers too."
-    )
-    return finding(
-        "host-pointer",
-        run.launch.line or fault.site.line,
-        f"{start}, which points to the host's memory",
-        repair,
-    )
+    message = f"{start}, which points to the host's memory"
+    repair = "Pass memory from cudaMalloc or cudaMallocManaged. "
+    repair += "A copied struct or table must hold such pointers too."
+    return finding("host-pointer", run.launch.line or fault.site.line, message, repair)
 
 
 def _finding(run: Run, fault: Fault, matters: bool) -> Finding:
@@ -138,51 +120,35 @@ def _finding(run: Run, fault: Fault, matters: bool) -> Finding:
     if fault.kind == Kind.OUT_OF_BOUNDS and region:
         if stray := _stray_pointer(run, fault):
             return stray
-        if found := _element_size(run, region):
-            message += (
-                f": it has {(region.address + region.size - found[1]) // found[2]:,} elements"
-            )
+        if found := _parameter_into(run, region):
+            _, start, itemsize = found
+            message += f": it has {(region.address + region.size - start) // itemsize:,} elements"
         elif steps := _steps(run, region):
             lengths = map(operator.floordiv, [region.size, *steps], steps)
             message += f": its size is {''.join(f'[{x}]' for x in lengths)}"
         else:
             message += f": it has {region.size:,} bytes"
-        if region.address == run.launch.kernel.executable.translation.dynamic.address:
+        if region.address == run.launch.kernel.translation.dynamic.address:
             repair = "The launch's third value gives dynamic shared memory its size, in bytes."
     elif fault.kind == Kind.RACE and region and region.space == Space.SHARED:
         line, repair = _barrier_repair(run, fault)
         if line != fault.site.line and fault.site.line:
-            message = message.replace(
-                ", in a race", f" on line {fault.site.line.number}, in a race"
-            )
-    elif (
-        fault.kind == Kind.RACE
-        and line
-        and re.search(r"[-+]=", source_of(line.file).code_line(line.number))
-    ):
-        repair = (
-            "+= is a read and then a write. Sum in a register with one thread for each "
-            "result, or use atomicAdd."
-        )
+            there = f" on line {fault.site.line.number}"
+            message = message.replace(", in a race", f"{there}, in a race")
+    elif fault.kind == Kind.RACE and line:
+        if re.search(r"[-+]=", source_of(line.file).code_line(line.number)):
+            repair = "+= is a read and then a write. "
+            repair += "Sum in a register with one thread for each result, or use atomicAdd."
     elif fault.kind == Kind.UNINITIALISED and region and region.space == Space.SHARED:
         repair = "Store to every element that is read, with zeros past the matrix's edge."
     elif fault.kind == Kind.UNINITIALISED and region and region.space == Space.GLOBAL:
-        repair = (
-            "New memory holds garbage: copy all of it from values that are set, or clear it "
-            "with cudaMemset."
-        )
-    if not matters:
-        message, repair = f"{message}; the results do not depend on it", ""
-    severity = "error" if matters else "note"
-    return finding(
-        kind,
-        line,
-        message,
-        repair,
-        severity=severity,
-        thread=fault.thread[0],
-        block=fault.thread[1],
-    )
+        repair = "New memory holds garbage: "
+        repair += "copy all of it from values that are set, or clear it with cudaMemset."
+    thread, block = fault.thread
+    if matters:
+        return finding(kind, line, message, repair, thread=thread, block=block)
+    message += "; the results do not depend on it"
+    return note(kind, line, message, thread=thread, block=block)
 
 
 def findings_of(run: Run, depends_on_garbage: bool) -> Iterator[Finding]:
@@ -198,11 +164,18 @@ def findings_of(run: Run, depends_on_garbage: bool) -> Iterator[Finding]:
         told.append(fault)
     if run.outcome.stop:
         why, site, (thread, block) = run.outcome.stop
-        kind, repair = (
-            ("hang", "Its condition never becomes false.") if why == HANGS else ("assertion", "")
-        )
+        kind = "hang" if why == HANGS else "assertion"
+        repair = "Its condition never becomes false." * (why == HANGS)
         message = f"{faults.thread_name((thread, block))} {why}"
         yield finding(kind, site.line, message, repair, thread=thread, block=block)
+
+
+def run_and_judge(
+    runner: Runner, launch: Launch, buffers: list[Buffer], before: list[Buffer]
+) -> tuple[Run, list[Finding]]:
+    """`before` are clones of the buffers, and stay as they are."""
+    run = runner.run(launch, buffers)
+    return run, list(findings_of(run, runner.depends_on_garbage(run, before)))
 
 
 def _explains(earlier: Fault, later: Fault) -> bool:

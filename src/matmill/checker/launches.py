@@ -23,9 +23,9 @@ from matmill.runtime.emulator.translator.ptx import Line
 USUAL_SHARED_BYTES = 48 << 10
 TOUCHED = np.uint8(Flag.READ | Flag.WRITTEN)
 HANGS = "never leaves this loop"
+MOST_THREADS = 1024, 1024, 64
+MOST_BLOCKS = 2**31 - 1, 65535, 65535
 
-_MOST_THREADS = 1024, 1024, 64
-_MOST_BLOCKS = 2**31 - 1, 65535, 65535
 _QUIET_SECONDS = 2.0
 
 
@@ -72,23 +72,20 @@ def packed(arguments: Iterable[bytes], values: dict[Field, float]) -> tuple[byte
 
 def refusal(launch: Launch) -> Finding | None:
     """Why a GPU would not start it."""
-    x, threads = launch.kernel.executable.translation, math.prod(launch.threads)
-    static, bound = (
-        x.static_shared_bytes,
-        x.directives.get("maxntid") or x.directives.get("reqntid"),
-    )
+    threads, bound = math.prod(launch.threads), launch.kernel.most_threads
+    static = launch.kernel.translation.static_shared_bytes
     allowed = launch.kernel.most_dynamic_bytes or USUAL_SHARED_BYTES - static
     if 0 in launch.blocks:
         why = "its grid has no blocks", "Round the grid up, as in (n + block - 1) / block."
-    elif not 0 < threads <= 1024 or any(map(int.__gt__, launch.threads, _MOST_THREADS)):
+    elif not 0 < threads <= 1024 or any(map(int.__gt__, launch.threads, MOST_THREADS)):
         why = (
             f"a block has {threads:,} threads, and may have 1 to 1,024, with up to 64 along z",
             "Use a block such as 16×16, and a grid of as many blocks as cover the result.",
         )
-    elif any(map(int.__gt__, launch.blocks, _MOST_BLOCKS)):
+    elif any(map(int.__gt__, launch.blocks, MOST_BLOCKS)):
         why = "a grid may have only 65,535 blocks along y and z", "Put the long side along x."
-    elif bound and threads > math.prod(bound):
-        why = f"its __launch_bounds__ allow {math.prod(bound)} threads", "Change one or the other."
+    elif bound and threads > bound:
+        why = f"its __launch_bounds__ allow {bound} threads", "Change one or the other."
     elif any(map(int.__mod__, launch.blocks, launch.kernel.executable.cluster)):
         why = "its grid is no whole number of clusters", "Round the grid up to one."
     elif launch.shared_bytes > min(allowed, CARD.shared_bytes - static):
@@ -150,12 +147,7 @@ class Runner:
     gives_up: bool = False
 
     def run(
-        self,
-        launch: Launch,
-        buffers: list[Buffer],
-        *,
-        poison: int = -1,
-        only_block: int | None = None,
+        self, launch: Launch, buffers: list[Buffer], poison: int = -1, only_block: int | None = None
     ) -> Run:
         started, pauses, last_done, next_word = time.monotonic(), 0, -1, _QUIET_SECONDS
 
@@ -171,23 +163,15 @@ class Runner:
                 next_word = spent + 0.2
                 self.log.send("progress", (str(launch), index, total))
             affordable = max(self.patience - spent, 0) * max(done, 1) / spent
-            step = (
-                math.ceil((total - index) / max(affordable, 1)) if spent > self.patience / 10 else 1
-            )
+            is_slow = spent > self.patience / 10
+            step = math.ceil((total - index) / max(affordable, 1)) if is_slow else 1
             # So that a sample does not keep to one column of the grid.
             return next(x for x in range(step, 2 * total + 2) if math.gcd(x, total) == 1)
 
         for x in buffers:
             x.flags &= ~TOUCHED
-        kernel = launch.kernel.executable
-        grid = Grid(
-            kernel,
-            launch.blocks,
-            launch.threads,
-            launch.shared_bytes,
-            launch.arguments,
-            kernel.cluster,
-        )
+        kernel, shape = launch.kernel.executable, (launch.blocks, launch.threads)
+        grid = Grid(kernel, *shape, launch.shared_bytes, launch.arguments, kernel.cluster)
         outcome = machine.run(
             grid, buffers, poison=poison, traces=True, pace=pace, only_cluster=only_block
         )

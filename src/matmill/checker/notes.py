@@ -42,11 +42,7 @@ def _conflicts(size: int, lanes: dict[int, int]) -> int:
 
 
 def speed_notes(run: Run, least_bytes: int | None = None) -> Iterator[Finding]:
-    sites, ways, sectors = (
-        run.launch.kernel.executable.translation.sites,
-        defaultdict(list),
-        defaultdict(list),
-    )
+    sites, ways, sectors = run.launch.kernel.translation.sites, defaultdict(list), defaultdict(list)
     for site, size, lanes in _requests(run):
         space = min(lanes.values()) >> WINDOW_SHIFT & 3
         if space == Space.SHARED:
@@ -57,22 +53,14 @@ def speed_notes(run: Run, least_bytes: int | None = None) -> Iterator[Finding]:
     for site, counts in sectors.items():
         used, least = np.median(counts, axis=0)
         if used > max(_WASTEFUL * least, 4):
-            message = (
-                f"uncoalesced: a warp {sites[site].verb} {used:.0f} sectors of 32 bytes, "
-                f"where {least:.0f} would do"
-            )
-            yield note(
-                "uncoalesced",
-                sites[site].line,
-                message,
-                "Let neighbouring threadIdx.x take neighbouring addresses.",
-            )
+            what = f"{used:.0f} sectors of 32 bytes, where {least:.0f} would do"
+            message = f"uncoalesced: a warp {sites[site].verb} {what}"
+            repair = "Let neighbouring threadIdx.x take neighbouring addresses."
+            yield note("uncoalesced", sites[site].line, message, repair)
     for site, each in ways.items():
         if (most := int(np.median(each))) > 1:
-            message = (
-                f"{most}-way bank conflict: a warp {sites[site].verb} {most} words in one "
-                "bank of shared memory"
-            )
+            what = f"{most} words in one bank of shared memory"
+            message = f"{most}-way bank conflict: a warp {sites[site].verb} {what}"
             yield note("bank-conflict", sites[site].line, message, "Pad the rows, or swizzle them.")
     moved = run.outcome.global_bytes * run.outcome.clusters // run.outcome.clusters_done
     if least_bytes and moved > max(2 * least_bytes, _NEGLIGIBLE_BYTES):

@@ -30,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _MOST_ELEMENTS = 1 << 28
 _LONGEST_ARITHMETIC = 200  # This bounds its depth, and the size of every number on the way.
 _STRAY = re.compile(r"[^\w\s+\-*/%(),.]")
+_KERNEL = re.compile(r"[\w:]+\s*(<[\w\s:,<>()*+\-/.]*>)?")
 
 
 class Size(NamedTuple):
@@ -126,9 +127,8 @@ def _numbers(given: Any, what: str, counts: Sequence[int], example: str) -> list
 
 
 def _size(given: Any) -> Size:
-    numbers = _numbers(
-        given, "size", (1, 3, 4), "64x32x48, which is MxKxN, or 10x4x4x4 for a batch"
-    )
+    example = "64x32x48, which is MxKxN, or 10x4x4x4 for a batch"
+    numbers = _numbers(given, "size", (1, 3, 4), example)
     *batch, m, k, n = numbers * 3 if len(numbers) == 1 else numbers
     return within_limit(Size(m, k, n, *batch))
 
@@ -182,9 +182,7 @@ def parse_settings(
     pairs = [x.partition("=") for each in _listed(roles) for x in re.split(r",(?=[\w. ]+=)", each)]
     if not all(name.strip() and role.strip() for name, _, role in pairs):
         raise ValueError("a role is a parameter's name and what it is, as in out=C or width=N")
-    if kernel is not None and not re.fullmatch(
-        r"[\w:]+\s*(<[\w\s:,<>()*+\-/.]*>)?", kernel.strip()
-    ):
+    if kernel is not None and not _KERNEL.fullmatch(kernel.strip()):
         raise ValueError(f"the kernel {kernel!r} is not a name such as gemm or 'gemm<float,32>'")
     for define in (defined := tuple(map(str, _listed(defines)))):
         if not re.fullmatch(r"[A-Za-z_]\w*(=[^\n\r\0]*)?", define):

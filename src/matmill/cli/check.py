@@ -90,12 +90,8 @@ def check(
         if name == "progress":
             progress.report(*value)
         elif name == "output" and not as_json:
-            print(
-                printable(value.replace("\r\n", "\n").expandtabs()),
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            text = printable(value.replace("\r\n", "\n").expandtabs())
+            print(text, end="", file=sys.stderr, flush=True)
 
     with progress_bar():
         report = check_file(str(file), settings, watch=watch)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,12 +37,24 @@ class Field(NamedTuple):
     is_pointer: bool = False
     is_const: bool = False
 
+    @property
+    def is_whole(self) -> bool:
+        return self.dtype is not None and self.dtype.kind in "iub"
+
 
 class Signature(NamedTuple):
     name: str
     line: int
     fields: list[Field]
     parameter_sizes: list[int]
+
+    @property
+    def numbers(self) -> list[Field]:
+        return [x for x in self.fields if not x.is_pointer and x.dtype is not None]
+
+    @property
+    def template_values(self) -> list[int]:
+        return [int(x) for x in re.findall(r"\b\d+", self.name)]
 
 
 class DebugInfo:
@@ -123,18 +136,15 @@ def _referent(parameter: Any) -> Any:
 
 def _is_const(pointer: Any) -> bool:
     found = _declared_type(pointer)
-    return _tag(found) == "const_type" or (
-        _tag(found) in (*_ALIASES, "array_type") and _is_const(found)
-    )
+    if _tag(found) == "const_type":
+        return True
+    return _tag(found) in (*_ALIASES, "array_type") and _is_const(found)
 
 
 def _members(kind: Any) -> list[Any]:
-    is_record = _tag(kind) in ("structure_type", "class_type")
-    members = (
-        (x for x in kind.iter_children() if _tag(x) in ("member", "inheritance"))
-        if is_record
-        else ()
-    )
+    if _tag(kind) not in ("structure_type", "class_type"):
+        return []
+    members = (x for x in kind.iter_children() if _tag(x) in ("member", "inheritance"))
     return [x for x in members if "DW_AT_data_member_location" in x.attributes]
 
 
@@ -165,11 +175,8 @@ def _numbers(kind: Any) -> DType | None:
     if kind and _name(kind) in _HALVES:
         return DEVICE_DTYPES[_HALVES[_name(kind)]]
     types = {_numbers(_type(x)) for x in _members(kind)}
-    return (
-        types.pop()
-        if len(types) == 1 and _name(kind).startswith(("float4", "int4", "char4", "double2"))
-        else None
-    )
+    is_vector = len(types) == 1 and _name(kind).startswith(("float4", "int4", "char4", "double2"))
+    return types.pop() if is_vector else None
 
 
 def _fields(kind: Any, name: str, parameter: int, offset: int) -> Iterator[Field]:
@@ -179,9 +186,8 @@ def _fields(kind: Any, name: str, parameter: int, offset: int) -> Iterator[Field
         for x in _members(kind):
             place = _value(x, "data_member_location")
             within = place if isinstance(place, int) else _last_operand(place)
-            yield from _fields(
-                _type(x), f"{name}.{_name(x)}".rstrip("."), parameter, offset + within
-            )
+            member = f"{name}.{_name(x)}".rstrip(".")  # A base class has no name.
+            yield from _fields(_type(x), member, parameter, offset + within)
     else:
         dtype = None if _tag(kind) == "array_type" else _numbers(kind)
         yield Field(name, parameter, offset, _size(kind), dtype)
@@ -210,11 +216,6 @@ def _variables(scope: Any) -> Iterator[Any]:
 
 def _frame(function: Any) -> Iterator[tuple[int, int, str]]:
     for x in _variables(function):
-        place = x.attributes.get("DW_AT_location")
-        if (
-            place
-            and isinstance(place.value, list)
-            and place.value[:1] == [_FRAME_BASE]
-            and _PLUS in place.value
-        ):
-            yield _last_operand(place.value), _size(_type(x)), _name(x)
+        place = getattr(x.attributes.get("DW_AT_location"), "value", None)
+        if isinstance(place, list) and place[:1] == [_FRAME_BASE] and _PLUS in place:
+            yield _last_operand(place), _size(_type(x)), _name(x)

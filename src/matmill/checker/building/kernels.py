@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 from matmill.checker.building.compilers import DeviceCode, is_users
@@ -10,8 +11,9 @@ from matmill.checker.building.debug_info import DebugInfo
 from matmill.errors import format_bytes
 from matmill.runtime.emulator.executables import executable
 from matmill.runtime.emulator.machine import Buffer, Executable
+from matmill.runtime.emulator.translator import Translation
 from matmill.runtime.emulator.translator.layout import module_variables
-from matmill.runtime.emulator.translator.ptx import Instruction, Line, parse
+from matmill.runtime.emulator.translator.ptx import parse
 
 
 class Build:
@@ -24,9 +26,8 @@ class Build:
         self.module = parse(code.ptx)
         variables = module_variables(self.module)
         if (size := sum(x.size for x in variables.values())) > memory_limit:
-            raise MemoryError(
-                f"its __device__ variables take {format_bytes(size)}: see --memory-limit"
-            )
+            taken = format_bytes(size)
+            raise MemoryError(f"its __device__ variables take {taken}: see --memory-limit")
         self.variables = {name: Buffer.of(x) for name, x in variables.items()}
         symbols = [name for name, x in self.module.functions.items() if x.is_kernel]
         self.debug_info = DebugInfo(code.cubin) if symbols else None
@@ -39,8 +40,7 @@ class UserKernel:
         self.build, self.symbol, self.debug_info = build, symbol, build.debug_info
         self.signature = build.debug_info.signature(symbol)
         self.name = self.signature.name
-        lines = (x.line for x in build.module.functions[symbol].body if isinstance(x, Instruction))
-        self.line: Line | None = next(filter(None, lines), None)
+        self.line = build.module.functions[symbol].line
         self.most_dynamic_bytes: int | None = None  # If the program has asked for more than usual.
 
     @functools.cached_property
@@ -49,3 +49,13 @@ class UserKernel:
         return executable(
             [build.ptx], lambda: build.module, self.symbol, functools.cache(is_users), frames
         )
+
+    @property
+    def translation(self) -> Translation:
+        return self.executable.translation
+
+    @property
+    def most_threads(self) -> int:
+        """By its __launch_bounds__, or 0 if it has none."""
+        directives = self.translation.directives
+        return math.prod(directives.get("maxntid") or directives.get("reqntid") or (0,))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from matmill.runtime.emulator.translator.ptx import Line
 
 _NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
-_DIRECTIVE = re.compile(r"^[ \t]*#(?:.*\\\n)*.*", re.MULTILINE)
+_DIRECTIVE = re.compile(r"(^[ \t]*#(?:.*\\\n)*.*)", re.MULTILINE)
 _ATTRIBUTE = re.compile(
     r"__(?:launch_bounds|attribute|cluster_dims|maxnreg)__\s*\([^()]*(?:\([^()]*\)[^()]*)*\)"
 )
@@ -32,6 +32,11 @@ class Definition(NamedTuple):
     head: str
     start: int
     end: int
+
+
+def base_name(name: str) -> str:
+    """A function's, without its namespace or its template's arguments."""
+    return name.partition("<")[0].rpartition(":")[2].strip()
 
 
 def _blanked(text: str) -> str:
@@ -61,20 +66,16 @@ class Source:
         found, start, opened, depth = [], 0, 0, 0
         for mark in re.finditer(r"[{};]", self.code):
             head = self.code[start : opened if depth else mark.start()]
-            if mark[0] == "{" and (
-                depth or not re.search(r"\b(namespace[\w\s:]*|extern\s*)$", head)
-            ):
+            is_namespace = not depth and re.search(r"\b(namespace[\w\s:]*|extern\s*)$", head)
+            if mark[0] == "{" and not is_namespace:
                 opened, depth = opened if depth else mark.start(), depth + 1
                 continue
             if mark[0] == "}" and depth:
                 depth -= 1
                 name = re.search(r"(\w+)\s*\(", _ATTRIBUTE.sub("", head))
                 if not depth and name and re.search(r"\)[\w\s]*$", head):
-                    found.append(
-                        Definition(
-                            name[1], head, start + len(head) - len(head.lstrip()), mark.end()
-                        )
-                    )
+                    first = start + len(head) - len(head.lstrip())
+                    found.append(Definition(name[1], head, first, mark.end()))
             start = start if depth else mark.end()
         return found
 
@@ -95,9 +96,7 @@ class Source:
         """Without the host's functions, which NVRTC would refuse."""
         text = self.text
         for x in self.host_functions:
-            pieces = re.split(
-                r"(^[ \t]*#(?:.*\\\n)*.*)", self._uncommented[x.start : x.end], flags=re.M
-            )
+            pieces = _DIRECTIVE.split(self._uncommented[x.start : x.end])
             kept = (y if re.match(r"\s*#\s*(if|el|endif|def)", y) else _blanked(y) for y in pieces)
             text = text[: x.start] + "".join(kept) + text[x.end :]
         return text
@@ -110,9 +109,8 @@ class Source:
 
     def definition_of(self, name: str, before: int) -> Line | None:
         """The last line, up to one, that gives a variable its first value."""
-        pattern = re.compile(
-            rf"\b\w+[\s*&]+(?:\w+(?:\([^()]*\))?\s*,\s*)?{re.escape(name)}\s*[=({{\[;,]"
-        )
+        declared = r"\b\w+[\s*&]+(?:\w+(?:\([^()]*\))?\s*,\s*)?"  # Perhaps after another.
+        pattern = re.compile(rf"{declared}{re.escape(name)}\s*[=({{\[;,]")
         numbers = range(before, max(0, before - 200), -1)
         found = next((x for x in numbers if pattern.search(self.code_line(x))), None)
         return Line(self.path, found) if found else None

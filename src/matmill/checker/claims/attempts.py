@@ -10,31 +10,31 @@ from typing import Protocol
 
 from matmill.checker.building.debug_info import Field, Signature
 from matmill.checker.claims.conventions import PITCHES, STRIDES, Convention
-from matmill.checker.faults import STRAY, findings_of
+from matmill.checker.faults import STRAY
 from matmill.checker.launches import Launch, Run, Runner, cloned, packed
 from matmill.checker.log import finding
-from matmill.checker.products.coverage import Footprint, never_written
+from matmill.checker.products.coverage import Footprint, footprint_of, never_written
 from matmill.checker.products.model import (
     ALPHA,
     BETA,
     ROW_MAJOR,
+    SHARINGS,
     A,
     Array,
     B,
     C,
     Product,
-    Values,
     best_fit,
-    random_values,
+    likely_betas,
 )
-from matmill.checker.products.verdicts import Pointer, Result
+from matmill.checker.products.pointers import Pointer, fill, values_in
+from matmill.checker.products.verdicts import Result
 from matmill.checker.report import Finding
 from matmill.checker.settings import Size, evaluate_one, within_limit
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
 
 _BRIEF_SECONDS = 0.1
-_QUICK_SECONDS = 3  # A launch that may be run again with other grids.
 
 
 @dataclass
@@ -76,16 +76,14 @@ class Attempt:
         """The root cause first."""
         result, faults = self.result, [x for x in self.faults if x.is_error]
         has_ended = all(x.outcome.has_ended for x in result.runs)
-        is_index = self.mistake is not None and self.mistake.kind in ("wrong-stride", "transposed")
-        if self.mistake and is_index:
+        if self.mistake and self.mistake.kind in ("wrong-stride", "transposed"):
             yield self.mistake
             return
         has_strayed = any(x.kind in STRAY for x in faults)
         if not self.is_whole and has_ended and not has_strayed and (result.runs or not faults):
             launch = result.runs[0].launch if len(result.runs) == 1 else None
-            yield never_written(
-                result.product, self.written, launch, self.footprint, result.line_of(C)
-            )
+            store = result.line_of(C)
+            yield never_written(result.product, self.written, launch, self.footprint, store)
         yield from faults
         if self.mistake and has_ended:
             yield self.mistake
@@ -121,24 +119,6 @@ def longest_block(size: Size) -> int:
     return 20 + size.multiplications // 50_000
 
 
-def run_and_judge(
-    runner: Runner, launch: Launch, buffers: list[Buffer], before: list[Buffer]
-) -> tuple[Run, list[Finding]]:
-    """`before` are clones of the buffers, and stay as they are."""
-    run = runner.run(launch, buffers)
-    return run, list(findings_of(run, runner.depends_on_garbage(run, before)))
-
-
-def footprint_of(
-    runner: Runner, run: Run, before: list[Buffer], product: Product, out: Pointer
-) -> Footprint | None:
-    def footprint(launch: Launch, block: int | None) -> Array:
-        again = runner.run(launch, cloned(before), only_block=block)
-        return product.view(C, out.has(Flag.WRITTEN, again.buffers))
-
-    return footprint if run.seconds < _QUICK_SECONDS else None
-
-
 @dataclass
 class Operands:
     """Random values in a callee's buffers, with the arguments that describe them."""
@@ -165,10 +145,8 @@ def make_operands(
     )  # fmt: skip
     names = size.names | {"alpha": alpha, "beta": beta}
     for which in (A, B, C):
-        names |= {
-            PITCHES[which]: product.pitch(which),
-            STRIDES[which]: product.matrix_stride(which),
-        }
+        names[PITCHES[which]] = product.pitch(which)
+        names[STRIDES[which]] = product.matrix_stride(which)
     values: dict[Field, float] = {x: evaluate_one(text, names) for x, text in convention.numbers}
     buffers, pointers = [], []
     others = [x for x in callee.signature.fields if x.is_pointer and x not in convention.operands]
@@ -177,13 +155,8 @@ def make_operands(
             count = product.span(which) if which <= C else max(product.span(C), size.m, size.n)
             buffers.append(callee.buffer(each.name, count * each.dtype.itemsize))
             pointers.append(Pointer(buffers[-1].address, each.dtype, count))
-            buffers[-1].flags[:], values[each] = Flag.INITIALISED, buffers[-1].address
-            # A bias, or a C that is apart from the result, is left as zeros.
-            is_random = which < C or (which == C and not is_hard)
-            made = (
-                random_values(count, product.dtypes, which, size.k, is_hard, 0) if is_random else 0
-            )
-            pointers[-1].elements(buffers)[:] = made
+            values[each] = buffers[-1].address
+    fill(pointers, buffers, size.k, is_hard)
     arguments = packed(map(bytes, callee.signature.parameter_sizes), values)
     return Operands(product, buffers, pointers, arguments)
 
@@ -192,16 +165,10 @@ def readings(
     product: Product, convention: Convention, has_others: bool, reads_c: bool = False
 ) -> Iterator[Product]:
     """What the results alone can tell apart."""
-    betas = (
-        [product.beta, *[0] * has_others]
-        if convention.gives("beta")
-        else [int(reads_c), int(not reads_c)]
-    )
+    betas = likely_betas(product.beta if convention.gives("beta") else None, has_others, reads_c)
     can_share = product.size.batch > 1 and not any(map(convention.gives, STRIDES))
-    sharing = [(False, False), (False, True), (True, False)][: 3 if can_share else 1]
-    for laid, beta, shared in itertools.product(
-        [product] if convention.layout else product.relaid(), betas, sharing
-    ):
+    layouts = [product] if convention.layout else product.relaid()
+    for laid, beta, shared in itertools.product(layouts, betas, SHARINGS[: 3 if can_share else 1]):
         yield replace(laid, beta=beta, shared=shared)
 
 
@@ -221,33 +188,27 @@ def attempt(
     before = cloned(buffers)
     callee.runner.patience = _BRIEF_SECONDS if is_brief else Runner.patience
     called = callee.call(operands.arguments, buffers, size)
-    a, b, old = (pointers[which].elements(before) for which in (A, B, C))
-    new = pointers[C].elements(buffers).copy()
-    values = Values(a, b, old, new, pointers[C].has(Flag.WRITTEN, buffers) | (new != old))
+    values = values_in(pointers, before, buffers)
+    after = values.after.copy()
+    # A host function's own stores leave no flags.
+    values = values._replace(after=after, written=values.written | (after != values.before))
     if known:
         beta = known.beta if not is_hard else 0
-        options: Iterator[Product] = iter(
-            [replace(product, layout=known.layout, shared=known.shared, beta=beta)]
-        )
+        options = [replace(product, layout=known.layout, shared=known.shared, beta=beta)]
     else:
-        options = readings(
-            product, convention, len(pointers) > 3, bool(pointers[C].has(Flag.READ, buffers).any())
-        )
+        reads_c = bool(pointers[C].has(Flag.READ, buffers).any())
+        options = list(readings(product, convention, len(pointers) > 3, reads_c))
     best, share = best_fit(options, values)
-    result = Result(best or product, values, called.runs, pointers)
-    faults = called.findings + [
-        finding(
-            "changed-input", result.line_of(which), f"it changes its operand {product.names[which]}"
-        )
-        for which in (A, B)
-        if (pointers[which].elements(buffers) != values[which]).any()
-    ]
-    footprint = None
-    if len(called.runs) == 1 and all(
-        x.address in {y.address for y in before} or not x.flags.any()
-        for x in called.runs[0].buffers
-    ):
-        footprint = footprint_of(callee.runner, called.runs[0], before, result.product, pointers[C])
+    result, faults = Result(best or product, values, called.runs, pointers), called.findings
+    for which in (A, B):
+        if (pointers[which].elements(buffers) != values[which]).any():
+            message = f"it changes its operand {product.names[which]}"
+            faults.append(finding("changed-input", result.line_of(which), message))
+    footprint, ours = None, {x.address for x in before}
+    if len(called.runs) == 1:
+        (run,) = called.runs
+        if all(x.address in ours or not x.flags.any() for x in run.buffers):
+            footprint = footprint_of(callee.runner, run, before, result.product, pointers[C])
     return Attempt(result, share, faults, footprint, called.is_refused)
 
 

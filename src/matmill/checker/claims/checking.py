@@ -25,13 +25,10 @@ def check_claim(
     result, product = first.result, first.result.product
     for size in settings.sizes:
         if convention.allowed(size) != size:
-            raise ValueError(
-                f"{callee.signature.name} cannot take the size {size}, since "
-                f"{convention or 'it has no batch'}"
-            )
-    described = f"{callee.signature.name}: taken for {product}" + f", with {convention}" * bool(
-        str(convention)
-    )
+            why = str(convention) or "it has no batch"
+            raise ValueError(f"{callee.signature.name} cannot take the size {size}, since {why}")
+    described = f"{callee.signature.name}: taken for {product}"
+    described += f", with {convention}" * bool(str(convention))
     if isinstance(callee, BareKernel) and not (settings.block and settings.grid):
         described += f"; launched as {callee}" + ", which is a guess" * (not first.passes)
     log.checked(described)
@@ -40,26 +37,14 @@ def check_claim(
     if first.passes and not settings.layout and (doubt := result.doubtful_layout(sizes_agree)):
         log.add(doubt)
     attempter = functools.partial(attempt, callee, convention, product)
-    sweep = Sweep(
-        log,
-        attempter,
-        convention.allowed,
-        any(map(convention.gives, PITCHES)),
-        {product.size: first},
-    )
+    has_pitches = any(map(convention.gives, PITCHES))
+    sweep = Sweep(log, attempter, convention.allowed, has_pitches, {product.size: first})
     right = sweep.run(product.size, settings.sizes)
     if right and product.beta == 1:
-        log.add(
-            note(
-                "accumulates",
-                result.line_of(C),
-                f"it adds to {product.names[C]}, which its caller must clear first",
-            )
-        )
+        message = f"it adds to {product.names[C]}, which its caller must clear first"
+        log.add(note("accumulates", result.line_of(C), message))
     for which in (x for x, is_shared in enumerate(product.shared) if is_shared and right):
-        message = (
-            f"every product uses the first matrix of {product.names[which]}: if each has its "
-            "own, an offset is missing"
-        )
+        message = f"every product uses the first matrix of {product.names[which]}: "
+        message += "if each has its own, an offset is missing"
         log.add(note("shared-operand", result.line_of(which), message))
     return guess if log.errors == errors else None

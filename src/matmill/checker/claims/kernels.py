@@ -11,29 +11,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from matmill.checker.building.kernels import UserKernel
-from matmill.checker.claims.attempts import (
-    Called,
-    longest_block,
-    make_operands,
-    readings,
-    run_and_judge,
-)
+from matmill.checker.claims.attempts import Called, longest_block, make_operands, readings
 from matmill.checker.claims.conventions import Convention
+from matmill.checker.faults import run_and_judge
 from matmill.checker.launches import HANGS, Launch, Runner, cloned, refusal, times
-from matmill.checker.products.model import A, B, C, Values, best_fit
+from matmill.checker.products.model import C, best_fit
+from matmill.checker.products.pointers import values_in
 from matmill.checker.report import CompileError
 from matmill.checker.settings import Settings, Size, evaluate, evaluate_one
 from matmill.runtime.emulator import CARD
-from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer, Dim3
 
 SOUND = True, 4, 0  # The score of a block that writes, is right, and has no faults.
 HUNG = True, -1, 0
 
 _FIRST_ADDRESS, _APART = 1 << 45, 1 << 36
+_OF_BLOCKS = re.compile(r"block|tile|thread|^[BT]S$", re.IGNORECASE)
 _USUAL_SIDES = 16, 32, 8, 4
 _USUAL_THREADS = 256, 1024, 128, 64, 512, 32
 _RECTANGLES = (32, 8), (32, 4), (16, 8), (8, 16), (32, 16), (8, 32), (64, 4), (4, 32)
+_SIZES = "M", "K", "N", "batch"
 _FAR = 4096  # Blocks along each axis, so that no loop over the grid comes round.
 
 
@@ -60,7 +57,7 @@ class BareKernel:
         across, down, deep, *more = *evaluate(self.grid, names), 1, 1
         if len(more) > 2 or min(across, down, deep) < 0:
             raise CompileError(f"the grid {self.grid!r} is not up to three counts of blocks")
-        x = self.kernel.executable.translation
+        x = self.kernel.translation
         usual = CARD.shared_bytes - x.static_shared_bytes if x.dynamic.name else 0
         shared = evaluate_one(self.shared, names) if self.shared else usual
         if shared < 0:
@@ -88,36 +85,20 @@ class BareKernel:
 
 def likely_blocks(kernel: UserKernel, constants: Mapping[str, int]) -> list[Dim3]:
     """From the source's constants and a template's values, and then from habit."""
-    x = kernel.executable.translation
-    named = sorted(
-        constants, key=lambda name: not re.search(r"block|tile|thread|^[BT]S$", name, re.I)
-    )
-    own = [int(value) for value in re.findall(r"\b\d+", kernel.name)] + [
-        constants[name] for name in named
-    ]
-    if "tid.y" in x.special:
+    named = sorted(constants, key=lambda name: not _OF_BLOCKS.search(name))
+    own = kernel.signature.template_values + [constants[name] for name in named]
+    bound, is_flat = kernel.most_threads, "tid.y" not in kernel.translation.special
+    if is_flat:
+        counts = bound, *(x for x in own if x >= 32), *(x * x for x in own), *_USUAL_THREADS
+        shapes = [(count, 1) for count in counts]
+    else:
         shapes = [(side, side) for side in (*own, *_USUAL_SIDES)]
         shapes += [*itertools.permutations(dict.fromkeys(own[:4]), 2), *_RECTANGLES]
         # A thread may make several results.
-        shapes += [
-            (tile // each, tile // each)
-            for tile, each in itertools.permutations(own[:5], 2)
-            if each
-        ]
-    else:
-        shapes = [
-            (count, 1)
-            for count in (*(y for y in own if y >= 32), *(y * y for y in own), *_USUAL_THREADS)
-        ]
-    bound = math.prod(x.directives.get("maxntid") or x.directives.get("reqntid") or (0,))
-    shapes = [(bound, 1)] * ("tid.y" not in x.special) + sorted(
-        shapes, key=lambda y: math.prod(y) != bound
-    )
-    return [
-        (across, down, 1)
-        for across, down in dict.fromkeys(shapes)
-        if 4 <= across * down <= (bound or 1024)
-    ]
+        sides = (tile // each for tile, each in itertools.permutations(own[:5], 2) if each)
+        shapes += [(side, side) for side in sides]
+        shapes.sort(key=lambda x: math.prod(x) != bound)
+    return [(x, y, 1) for x, y in dict.fromkeys(shapes) if 4 <= x * y <= (bound or 1024)]
 
 
 def first_block(
@@ -125,21 +106,14 @@ def first_block(
 ) -> tuple[tuple[float, ...], int, list[str]]:
     """How well one block does alone, the shorter side of what it writes, and grids to cover C."""
     operands = make_operands(callee, convention, size)
-    launch = replace(
-        replace(callee, grid="1").launch(operands.arguments, size), blocks=(_FAR, _FAR, 1)
-    )
+    launch = replace(callee, grid=f"{_FAR},{_FAR}").launch(operands.arguments, size)
     if refusal(replace(launch, blocks=callee.kernel.executable.cluster)):
         return (False, 0, 0), 1, ["1"]  # It may be too large to run, and a call will say why.
     before, pointers = cloned(operands.buffers), operands.pointers
     callee.runner.longest_block = longest_block(size)
-    variables = cloned(callee.kernel.build.variables.values())
-    run = replace(callee.runner, gives_up=True).run(
-        launch, [*operands.buffers, *variables], only_block=0
-    )
-    a, b, old = (pointers[which].elements(before) for which in (A, B, C))
-    values = Values(
-        a, b, old, pointers[C].elements(run.buffers), pointers[C].has(Flag.WRITTEN, run.buffers)
-    )
+    everything = [*operands.buffers, *cloned(callee.kernel.build.variables.values())]
+    run = replace(callee.runner, gives_up=True).run(launch, everything, only_block=0)
+    values = values_in(pointers, before, run.buffers)
     product, share = best_fit(readings(operands.product, convention, len(pointers) > 3), values)
     written = (product or operands.product).view(C, values.written)
     score = bool(written.any()), round(4 * share), -len({x.kind for x in run.outcome.faults})
@@ -152,7 +126,7 @@ def first_block(
 def _grids(
     callee: BareKernel, rows: int, cols: int, count: int, size: Size, is_batched: bool
 ) -> Iterator[str]:
-    special = callee.kernel.executable.translation.special
+    special = callee.kernel.translation.special
     used = [axis for axis in "xyz" if f"ctaid.{axis}" in special]
     wide, high, _ = callee.threads
     if len(used) == 1 and count == size.m * size.n < wide * high:  # The block has threads to spare.
@@ -169,13 +143,8 @@ def _grids(
                 if len(used) == 3 and not is_batched:  # It splits K.
                     yield from (",".join([*parts, f"ceil(K/{x})"]) for x in (wide, 1))
         elif is_batched:
-            yield from (
-                whole,
-                "batch",
-                f"{m}*{n},batch",
-                f"batch,{m}*{n}",
-                f"ceil(M*N/{count}),batch",
-            )
+            yield from (whole, "batch", f"{m}*{n},batch", f"batch,{m}*{n}")
+            yield f"ceil(M*N/{count}),batch"
         else:
             before = "1," * (used == ["y"])
             along = [m] * (cols == size.n) + [n] * (rows == size.m)
@@ -186,9 +155,7 @@ def given_launches(
     callee: BareKernel, convention: Convention, settings: Settings
 ) -> Iterator[BareKernel]:
     """--grid's names are the sizes. Where the parameters' own differ, it may mean those."""
-    own = tuple(
-        (x.name, role) for x, role in convention.numbers if role in ("M", "K", "N", "batch")
-    )
-    others = tuple(pair for pair in own if pair[0] not in ("M", "K", "N", "batch"))
+    own = tuple((x.name, role) for x, role in convention.numbers if role in _SIZES)
+    others = tuple((name, role) for name, role in own if name not in _SIZES)
     for names in dict.fromkeys([others, own]):
         yield replace(callee, grid=settings.grid or "1", names=names)

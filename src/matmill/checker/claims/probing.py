@@ -64,9 +64,8 @@ class _Launches:
         self, callee: BareKernel, settings: Settings, constants: Mapping[str, int]
     ) -> None:
         self._callee, self._settings = callee, settings
-        self._blocks = (
-            [settings.block] if settings.block else likely_blocks(callee.kernel, constants)
-        )
+        stated = settings.block
+        self._blocks = [stated] if stated else likely_blocks(callee.kernel, constants)
         self._ranked: dict[object, tuple[list[list[BareKernel]], Iterator[list[BareKernel]]]] = {}
         self.has_sound_block = False
         self.tile = 1  # The shorter side of what the best block writes.

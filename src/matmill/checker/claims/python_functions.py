@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import itertools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from matmill.checker.claims.attempts import Attempt
 from matmill.checker.claims.probing import WHOLE_TILES
 from matmill.checker.claims.sweep import Sweep
 from matmill.checker.log import Log, finding
-from matmill.checker.products.model import A, Array, B, Product, Values, best_fit, random_values
+from matmill.checker.products.model import Array, Product, Values, best_fit, random_values
 from matmill.checker.products.verdicts import Result
 from matmill.checker.report import Finding, ObstacleError
 from matmill.checker.settings import Size
@@ -25,11 +26,6 @@ from matmill.runtime.emulator.translator.ptx import Line
 from matmill.verification.host import to_host
 
 LIBRARIES = "numpy", "torch-cuda", "cupy", "torch"
-
-
-def definition_of(function: Any) -> Line | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code and Line(code.co_filename, code.co_firstlineno)
 
 
 def _sent(array: Array, library: str) -> Any:
@@ -45,7 +41,8 @@ def _sent(array: Array, library: str) -> Any:
 class _Function:
     def __init__(self, function: Callable[[Any, Any], Any], dtype: Any, library: str) -> None:
         self.function, self.dtype, self.library = function, dtype, library
-        self.line = definition_of(function)
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self.line: Line | None = code and Line(code.co_filename, code.co_firstlineno)
 
     def _operands(self, size: Size, is_hard: bool, seed: int) -> list[Array]:
         shapes, dtypes = ((size.m, size.k), (size.k, size.n)), (self.dtype,) * 3
@@ -67,80 +64,46 @@ class _Function:
             result = np.array(to_host(self.function(*arrays)))
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            own = [
-                Line(x.filename, x.lineno or 0)
-                for x in frames
-                if self.line and x.filename == self.line.file
-            ]
-            faults.append(
-                finding(
-                    "exception",
-                    own[-1] if own else self.line,
-                    f"it raises {type(error).__name__}: {error}",
-                )
-            )
+            own = [x for x in frames if self.line and x.filename == self.line.file]
+            line = Line(own[-1].filename, own[-1].lineno or 0) if own else self.line
+            faults.append(finding("exception", line, f"it raises {type(error).__name__}: {error}"))
             is_refused = isinstance(error, AssertionError)
         else:
-            if (
-                result.shape == got.shape
-                and is_device_dtype(result.dtype)
-                and result.dtype.kind != "c"
-            ):
+            is_real = is_device_dtype(result.dtype) and result.dtype.kind != "c"
+            if result.shape == got.shape and is_real:
                 got = result
-                faults += self._side_effects(arrays, operands, first, kept, got, is_hard)
+                faults += self._changed_inputs(arrays, operands)
+                faults += self._staleness(operands, first, kept, got, is_hard)
             else:
-                message = (
-                    f"it returns {result.dtype} {result.shape}, and the product has shape "
-                    f"{got.shape}"
-                )
+                returned = f"{result.dtype} {result.shape}"
+                message = f"it returns {returned}, and the product has shape {got.shape}"
                 faults.append(finding("wrong-shape", self.line, message))
         written = np.full(got.size, not faults)
         a, b = (x.ravel() for x in operands)
         outcome = Values(a, b, np.zeros(got.size, got.dtype), got.ravel(), written)
         product = Product(size, ("a", "b", "the result"), (self.dtype, self.dtype, got.dtype))
-        return Attempt(
-            Result(product, outcome, line=self.line),
-            best_fit([product], outcome)[1],
-            faults,
-            None,
-            is_refused,
-        )
+        _, share = best_fit([product], outcome)
+        return Attempt(Result(product, outcome, line=self.line), share, faults, None, is_refused)
 
-    def _side_effects(
-        self,
-        arrays: list[Any],
-        operands: list[Array],
-        first: Any,
-        kept: Array,
-        got: Array,
-        is_hard: bool,
-    ) -> list[Finding]:
-        problems = [
-            ("changed-input", f"it changes its operand {'ab'[which]}", "Work on a copy.")
-            for which in (A, B)
-            if not np.array_equal(to_host(arrays[which]), operands[which])
-        ]
-        is_right = is_hard or np.array_equal(
-            got, (operands[A].astype(float) @ operands[B].astype(float)).astype(got.dtype)
-        )
+    def _changed_inputs(self, arrays: list[Any], operands: list[Array]) -> Iterator[Finding]:
+        for name, array, values in zip("ab", arrays, operands, strict=True):
+            if not np.array_equal(to_host(array), values):
+                message = f"it changes its operand {name}"
+                yield finding("changed-input", self.line, message, "Work on a copy.")
+
+    def _staleness(
+        self, operands: list[Array], first: Any, kept: Array, got: Array, is_hard: bool
+    ) -> Iterator[Finding]:
+        """`first` is the first call's result, `kept` a copy of it, and `got` the second's."""
+        a, b = (x.astype(float) for x in operands)
+        is_right = is_hard or np.array_equal(got, (a @ b).astype(got.dtype))
         if not is_right and np.array_equal(got, kept) and len(np.unique(got)) > 1:
+            message = "it returns a stale result: that of the values which its operands held before"
             repair = "Do not remember anything by an array's address, identity or shape."
-            problems.append(
-                (
-                    "stale-result",
-                    "it returns a stale result: that of the values which its operands held before",
-                    repair,
-                )
-            )
+            yield finding("stale-result", self.line, message, repair)
         elif not np.array_equal(to_host(first), kept, equal_nan=got.dtype.kind == "f"):
-            problems.append(
-                (
-                    "stale-result",
-                    "a later call overwrites the result of an earlier one",
-                    "Allocate the result in each call.",
-                )
-            )
-        return [finding(kind, self.line, message, repair) for kind, message, repair in problems]
+            message = "a later call overwrites the result of an earlier one"
+            yield finding("stale-result", self.line, message, "Allocate the result in each call.")
 
 
 def check_function(
@@ -160,27 +123,19 @@ def check_function(
     usable = [library] if library else [x for x in LIBRARIES if x.partition("-")[0] in sys.modules]
     if not library and "torch-cuda" in usable and not sys.modules["torch"].cuda.is_available():
         usable.remove("torch-cuda")
-    bases = sizes[:1] or [
-        *(x._replace(batch=1) for x in map(WHOLE_TILES.__getitem__, (32, 128))),
-        Size(128, 128, 128),
-    ]
-    subjects = [_Function(function, dtype, x) for x in usable]
+    usual = *(WHOLE_TILES[x]._replace(batch=1) for x in (32, 128)), Size(128, 128, 128)
+    subjects, tries = [_Function(function, dtype, x) for x in usable], []
     # The first library whose arrays it takes is the one that it was written for.
-    tries = [(x, size) for size in bases for x in subjects]
-    scored = []
-    for subject, size in tries:
+    for size, subject in itertools.product(sizes[:1] or usual, subjects):
         attempt = subject.attempt(size)
-        scored.append(
-            ((attempt.passes, all(x.kind != "exception" for x in attempt.faults)), subject, size)
-        )
+        has_run = all(x.kind != "exception" for x in attempt.faults)
+        tries.append(((attempt.passes, has_run), subject, size, attempt))
         if attempt.passes:
             break
-    (_, has_run), subject, base = max(scored, key=lambda x: x[0])
-    if not has_run and not library and len(subjects) > 1:
-        error = subject.attempt(base).faults[0].message
-        log.add(*subject.attempt(base).faults)
-        raise ObstacleError(
-            f"no library's arrays suit it (with NumPy's, {error}): pass library= and dtype="
-        )
+    (_, has_run), subject, base, attempt = max(tries, key=lambda x: x[0])
+    if not has_run and len(subjects) > 1:
+        log.add(*attempt.faults)
+        why = f"with NumPy's, {attempt.faults[0].message}"
+        raise ObstacleError(f"no library's arrays suit it ({why}): pass library= and dtype=")
     log.checked(f"called as f(a, b) on {dtype} arrays of {subject.library}")
     Sweep(log, subject.attempt, lambda size: size._replace(batch=1)).run(base, sizes)

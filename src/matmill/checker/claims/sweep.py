@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -35,7 +34,7 @@ class Sweep:
 
     log: Log
     attempter: Attempter
-    allowed: Callable[[Size], Size] = lambda size: size
+    allowed: Callable[[Size], Size]
     has_pitches: bool = False
     tried: dict[Size, Attempt] = field(default_factory=dict)
 
@@ -81,9 +80,8 @@ class Sweep:
         """Gaps between rows, and values and a K that test the sums. Returns the new sizes."""
         if self.has_pitches and not (padded := self.attempter(right, padding=_PADDING)).passes:
             self._report(right, ", with gaps between the rows", padded)
-        long = self.allowed(
-            (right if is_whole_tiles else Size(9, 0, 11))._replace(k=_LONG_K, batch=1)
-        )
+        start = right if is_whole_tiles else Size(9, 0, 11)
+        long = self.allowed(start._replace(k=_LONG_K, batch=1))
         is_affordable = is_free and long.k == _LONG_K and long.multiplications < 1 << 24
         if is_affordable and self.fails(long) and not is_whole_tiles:
             self._report(long)
@@ -106,13 +104,8 @@ class Sweep:
             attempt = self.at(size)
             if attempt.is_refused and any(self.at(x).passes for x in sizes):
                 why = attempt.faults[0].message if attempt.faults else "it exits"
-                self.log.add(
-                    note(
-                        "refused-size",
-                        attempt.result.line_of(C),
-                        f"it refuses some sizes, such as {size}: {why}",
-                    )
-                )
+                message = f"it refuses some sizes, such as {size}: {why}"
+                self.log.add(note("refused-size", attempt.result.line_of(C), message))
         sampled = [x for x in sizes if any(run.is_sampled for run in self.at(x).result.runs)]
         listed = ", ".join(f"{x}{' (a sample of its blocks)' * (x in sampled)}" for x in sizes)
         self.log.checked(f"sizes that ran, as M×K×N: {listed}")
@@ -122,57 +115,37 @@ class Sweep:
         telling = next((x for x in failing if self.at(x).mistake), failing[0])
         first = next(self.at(telling).errors())
         scope = self._scope(right, failing)
-        remedy = f"Guard the edges, or check only some sizes: --size {right.m}x{right.k}x{right.n}."
-        repair = (
-            f"It is right {scope}, and the smallest size found to fail is {self._shrunk(failing)}. "
-            + (
-                remedy
-                if "tiles" in scope and first.kind in (*STRAY, "never-written")
-                else first.repair
-            )
-        )
+        repair = first.repair
+        if "tiles" in scope and first.kind in (*STRAY, "never-written"):
+            size = "x".join(map(str, right[:3]))
+            repair = f"Guard the edges, or check only some sizes: --size {size}."
+        smallest = f"the smallest size found to fail is {self._shrunk(failing)}"
+        repair = f"It is right {scope}, and {smallest}. {repair}"
         return replace(first, message=f"{first.message} (at {telling})", repair=repair)
 
     def _scope(self, right: Size, failing: list[Size]) -> str:
         side = min(failing[0][:3])
         for axes in ("kn", "mk", "mn", "mkn"):
-            if (
-                not any(self.fails(x._replace(**dict.fromkeys(axes, side))) for x in failing[:2])
-                and self.allowed(failing[0]._replace(**dict.fromkeys(axes, side))) != failing[0]
-            ):
-                return (
-                    "only on squares" if axes == "mkn" else f"only where {' = '.join(axes.upper())}"
-                )
-        if (
-            len(set(right[:3])) == 1
-            and self.allowed(right._replace(m=2 * right.m))
-            != self.allowed(Size(*[2 * right.m] * 3))
-            and any(self.fails(right._replace(**{x: 2 * right.m})) for x in "mkn")
-        ):
+            equalised = [x._replace(**dict.fromkeys(axes, side)) for x in failing[:2]]
+            if not any(map(self.fails, equalised)) and self.allowed(equalised[0]) != failing[0]:
+                equal = " = ".join(axes.upper())
+                return "only on squares" if axes == "mkn" else f"only where {equal}"
+        twice = 2 * right.m
+        oblong = [right._replace(**{x: twice}) for x in "mkn"]
+        takes_oblongs = self.allowed(oblong[0]) != self.allowed(Size(twice, twice, twice))
+        if len(set(right[:3])) == 1 and takes_oblongs and any(map(self.fails, oblong)):
             return "only on squares of whole tiles"
-        tiles = {axis: self._tile(right, axis) for axis in "mkn"}
-        parts = [
-            f"{axis.upper()} is a multiple of {tile}" for axis, tile in tiles.items() if tile > 1
-        ]
-        return (
-            f"only on whole tiles, where {' and '.join(parts)}"
-            if parts
-            else f"at {right}, but not at every size"
-        )
+        tiles = {axis.upper(): self._tile(right, axis) for axis in "mkn"}
+        if parts := [f"{axis} is a multiple of {tile}" for axis, tile in tiles.items() if tile > 1]:
+            return f"only on whole tiles, where {' and '.join(parts)}"
+        return f"at {right}, but not at every size"
 
     def _least_right(self, size: Size) -> Size:
         """Further tries are quicker there. A kernel with large tiles takes a second for a few."""
         for axis in "nmk":
-            while size.multiplications > _QUICK:
-                length = getattr(size, axis)
-                smaller = size._replace(
-                    **{axis: length // 3 if length % 3 == 0 else length // 2 or 1}
-                )
-                if (
-                    self.allowed(smaller) != smaller
-                    or smaller == size
-                    or not self.at(smaller).passes
-                ):
+            while size.multiplications > _QUICK and (length := getattr(size, axis)) > 1:
+                smaller = size._replace(**{axis: length // (2 if length % 3 else 3)})
+                if self.allowed(smaller) != smaller or not self.at(smaller).passes:
                     break
                 size = smaller
         return size
@@ -189,9 +162,8 @@ class Sweep:
 
     def _shrunk(self, failing: list[Size]) -> Size:
         size = min(failing, key=lambda x: x.multiplications)
-        for axis in itertools.chain(("batch",), "mkn", "mkn"):
-            smaller = (
-                self.allowed(size._replace(**{axis: x})) for x in _SMALL if x < getattr(size, axis)
-            )
+        for axis in ("batch", *"mknmkn"):
+            lengths = [x for x in _SMALL if x < getattr(size, axis)]
+            smaller = [self.allowed(size._replace(**{axis: x})) for x in lengths]
             size = next((x for x in smaller if self.fails(x)), size)
         return size

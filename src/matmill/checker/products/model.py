@@ -20,6 +20,8 @@ Layout: TypeAlias = tuple[bool, bool, bool]  # Whether A, B and C are column-maj
 A, B, C = range(3)
 ALPHA, BETA = 2, 3
 ROW_MAJOR: Layout = False, False, False
+#: Whether one A, or one B, serves a whole batch.
+SHARINGS = (False, False), (False, True), (True, False)
 #: The commonest first.
 LAYOUTS: list[Layout] = sorted(
     itertools.product((False, True), (False, True), (False, True)),
@@ -60,7 +62,7 @@ class Product:
     dtypes: tuple[DType, DType, DType]
     layout: Layout = ROW_MAJOR
     pitches: tuple[int, int, int] = (0, 0, 0)  # In elements; 0 where lines have no gaps.
-    shared: tuple[bool, bool] = (False, False)  # Whether one A, or one B, serves a whole batch.
+    shared: tuple[bool, bool] = SHARINGS[0]
     alpha: float = 1
     beta: float = 0
 
@@ -68,8 +70,11 @@ class Product:
         m, k, n, _ = self.size
         return ((m, k), (k, n), (m, n))[which]
 
+    def _line_length(self, which: int) -> int:
+        return self.shape(which)[not self.layout[which]]
+
     def pitch(self, which: int) -> int:
-        return self.pitches[which] or self.shape(which)[not self.layout[which]]
+        return self.pitches[which] or self._line_length(which)
 
     def matrix_stride(self, which: int) -> int:
         return self.pitch(which) * self.shape(which)[self.layout[which]]
@@ -77,8 +82,11 @@ class Product:
     def span(self, which: int) -> int:
         """Elements, from the first to the last."""
         matrices = 1 if which != C and self.shared[which] else self.size.batch
-        gap = self.pitch(which) - self.shape(which)[not self.layout[which]]
+        gap = self.pitch(which) - self._line_length(which)
         return matrices * self.matrix_stride(which) - gap
+
+    def span_bytes(self, which: int) -> int:
+        return self.span(which) * self.dtypes[which].itemsize
 
     def view(self, which: int, memory: Array) -> Array:
         """As a batch of matrices."""
@@ -91,18 +99,13 @@ class Product:
         return np.lib.stride_tricks.as_strided(items, shape, strides).view(memory.dtype)
 
     def fits(self, counts: Iterable[int]) -> bool:
-        lengths = (self.shape(x)[not self.layout[x]] for x in (A, B, C))
-        return all(
-            self.span(which) <= count and self.pitch(which) >= length
-            for which, count, length in zip((A, B, C), counts, lengths, strict=True)
-        )
+        has_room = all(self.span(which) <= count for which, count in enumerate(counts))
+        return has_room and all(self.pitch(x) >= self._line_length(x) for x in (A, B, C))
 
     @property
     def least_bytes(self) -> int:
-        return sum(
-            self.span(x) * self.dtypes[x].itemsize * (1 + (x == C and self.beta != 0))
-            for x in (A, B, C)
-        )
+        a, b, c = map(self.span_bytes, (A, B, C))
+        return a + b + (2 * c if self.beta else c)
 
     @property
     def wide(self) -> DType:
@@ -137,19 +140,12 @@ class Product:
         formula += f" + {'beta * ' * (self.beta != 1)}{c}" * (self.beta != 0)
         types = " and ".join(dict.fromkeys(x.name for x in self.dtypes))
         columns = [name for name, is_so in zip(self.names, self.layout, strict=True) if is_so]
-        order = (
-            "row-major"
-            if not columns
-            else "column-major"
-            if columns[2:]
-            else f"with {' and '.join(columns)} column-major"
+        uniform = {0: "row-major", 3: "column-major"}
+        order = uniform.get(len(columns), f"with {' and '.join(columns)} column-major")
+        shared = (
+            f", the same {self.names[x]} for the whole batch" * self.shared[x] for x in (A, B)
         )
-        shared = "".join(
-            f", the same {name} for the whole batch"
-            for name, is_so in zip(self.names, self.shared, strict=False)
-            if is_so
-        )
-        return f"{formula} in {types}, {order}{shared}"
+        return f"{formula} in {types}, {order}{''.join(shared)}"
 
 
 def some_of(chosen: Array, count: int) -> Array:
@@ -188,9 +184,13 @@ class Sample:
 
     def share_of(self, sums: Array | None = None) -> float:
         """That these sums, by default the true ones, would give."""
-        return float(
-            self.matches(self.terms.sum(1) if sums is None else sums).sum() / max(self.asked, 1)
-        )
+        matches = self.matches(self.terms.sum(1) if sums is None else sums)
+        return float(matches.sum() / max(self.asked, 1))
+
+
+def likely_betas(beta: float | None, has_others: bool, reads_c: bool) -> list[float]:
+    """`beta` is what it was passed, if it takes one. That may scale another input than C."""
+    return [int(reads_c), int(not reads_c)] if beta is None else [beta, *[0] * has_others]
 
 
 def best_fit(products: Iterable[Product], values: Values) -> tuple[Product | None, float]:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from matmill.checker.building.source import source_of
-from matmill.checker.launches import Run, holding
+from matmill.checker.launches import Run
 from matmill.checker.log import finding, note
 from matmill.checker.products.mistakes import Mistake, layout_mistake, name_mistake
 from matmill.checker.products.model import ROW_MAJOR, A, Array, B, C, Product, Values
+from matmill.checker.products.pointers import Pointer
 from matmill.checker.products.precision import lost_precision
 from matmill.checker.report import Finding
-from matmill.dtypes import HALVES, DType
+from matmill.dtypes import HALVES
 from matmill.runtime.emulator.abi import Flag
-from matmill.runtime.emulator.machine import Buffer
 from matmill.runtime.emulator.translator.ptx import Line
 
 # Signs of the line that multiplies and adds: a product, of two elements, and a sum.
@@ -33,31 +32,6 @@ _TENSOR_CORES = {"mma", "wmma", "wgmma"}
 
 def speaks_of_other_layouts(text: str) -> bool:
     return bool(_OTHER_LAYOUTS.search(_DENIAL.sub("", text)))
-
-
-class Pointer(NamedTuple):
-    """To an operand's memory."""
-
-    address: int
-    dtype: DType
-    length: int
-
-    def elements(self, buffers: Sequence[Buffer]) -> Array:
-        buffer = holding(buffers, self.address)
-        assert buffer
-        return buffer.bytes[self.address - buffer.address :][
-            : self.length * self.dtype.itemsize
-        ].view(self.dtype)
-
-    def flags(self, buffers: Sequence[Buffer]) -> Array:
-        """A row for each element."""
-        buffer = holding(buffers, self.address)
-        assert buffer
-        size = self.dtype.itemsize
-        return buffer.flags[self.address - buffer.address :][: self.length * size].reshape(-1, size)
-
-    def has(self, flag: int, buffers: Sequence[Buffer]) -> Array:
-        return np.asarray(self.flags(buffers)[:, 0] & flag > 0)
 
 
 @dataclass
@@ -84,12 +58,9 @@ class Result:
         run = max(self.runs, key=lambda x: x.outcome.global_bytes)
         accesses = [(site, region) for site, region in run.outcome.accesses if site.line]
         if isinstance(place, int):
-            address = self.pointers[place].address
-            lines = (
-                x.line
-                for x, at in accesses
-                if 0 <= address - at.address < at.size and (x.verb == "reads") != (place == C)
-            )
+            address, is_read = self.pointers[place].address, place != C
+            sites = (x for x, at in accesses if 0 <= address - at.address < at.size)
+            lines = (x.line for x in sites if (x.verb == "reads") == is_read)
             return next(lines, run.launch.kernel.line)
         reading = (site.line for site, _ in accesses if site.line and site.verb != "writes")
         texts = {x: source_of(x.file).code_line(x.number) for x in reading}
@@ -104,31 +75,25 @@ class Result:
         return finding(mistake.kind, self.line_of(mistake.place), mistake.message, mistake.repair)
 
     def named_mistake(self, wrong: Array) -> Finding | None:
-        mistake = name_mistake(self.product, self.values, wrong)
-        return mistake and self.as_finding(
-            mistake._replace(message=mistake.message + self._unread())
-        )
+        if not (mistake := name_mistake(self.product, self.values, wrong)):
+            return None
+        return self.as_finding(mistake._replace(message=mistake.message + self._unread()))
 
     def wrong_product(self, wrong: Array) -> Finding:
         """For a mistake that has no name."""
         product, marked = self.product, self.product.view(C, wrong)
         if not marked.any():
             message = f"it writes {product.names[C]}[{wrong.argmax()}], which is outside the matrix"
-            return finding(
-                "wrong-stride", self.line_of(C), message, "Index it by its leading dimension."
-            )
+            repair = "Index it by its leading dimension."
+            return finding("wrong-stride", self.line_of(C), message, repair)
         at = tuple(np.argwhere(marked)[0])
         got, true = product.view(C, self.values.after)[at], product.expected(self.values)[at]
         message = (
             f"{marked.sum():,} of {marked.size:,} results are wrong on random values: "
             f"row {at[1]}, column {at[2]} is {got}, not {true}{self._unread()}"
         )
-        return finding(
-            "wrong-product",
-            self.line_of("sum"),
-            message,
-            "Check the indices of both operands, and the loop's bounds.",
-        )
+        repair = "Check the indices of both operands, and the loop's bounds."
+        return finding("wrong-product", self.line_of("sum"), message, repair)
 
     def _unread(self) -> str:
         """Worth saying only if every result was written."""
@@ -138,10 +103,8 @@ class Result:
             read = self.pointers[which].has(Flag.READ, self.runs[0].buffers)
             marked = self.product.view(which, read)[: 1 if self.product.shared[which] else None]
             if 0 < (count := marked.size - int(marked.sum())) < marked.size:
-                return (
-                    f"; {count:,} of the {marked.size:,} elements of "
-                    f"{self.product.names[which]} are never read"
-                )
+                name = self.product.names[which]
+                return f"; {count:,} of the {marked.size:,} elements of {name} are never read"
         return ""
 
     def doubtful_layout(self, sizes_agree: bool) -> Finding | None:
@@ -160,14 +123,8 @@ class Result:
         """For a result on hard values. On tensor cores, less precision is a choice."""
         if not (mistake := lost_precision(self.product, self.values)):
             return None
-        opcodes = set().union(*(x.launch.kernel.executable.translation.opcodes for x in self.runs))
+        opcodes = set().union(*(x.launch.kernel.translation.opcodes for x in self.runs))
         is_chosen = opcodes & _TENSOR_CORES and self.product.wide.kind == "f"
         is_slight = self.product.dtypes[A] in HALVES and self.product.size.k < _LONG_FOR_HALVES
-        severity = "note" if is_chosen or (is_slight and "in half" in mistake.message) else "error"
-        return finding(
-            mistake.kind,
-            self.line_of(mistake.place),
-            mistake.message,
-            mistake.repair,
-            severity=severity,
-        )
+        is_note = is_chosen or (is_slight and "in half" in mistake.message)
+        return replace(self.as_finding(mistake), severity="note" if is_note else "error")

@@ -45,61 +45,49 @@ _CAUSES = {
 
 def crash(process: Process, memory: Memory, status: int, report: str) -> Finding | None:
     first_stack = re.search(r"(?:\s*#\d+ 0x\w+.*\n)+", report)
-    frames = [
-        int(x, 16) + 1 for x in re.findall(r"#\d+ 0x(\w+)", first_stack[0] if first_stack else "")
-    ]
+    addresses = re.findall(r"#\d+ 0x(\w+)", first_stack[0]) if first_stack else []
+    frames = [int(x, 16) + 1 for x in addresses]  # As if they were return addresses.
     line = process.line_of(frames) if frames else None
     if status == 128 + signal.SIGXCPU:
         message = f"the host's code has not ended after {process.seconds} s of its own time"
         return finding("hang", line, message, "If it is only slow, use smaller matrices.")
     if not (kind := re.search(r"AddressSanitizer: ([\w-]+)", report)):
-        return (
-            finding("host-crash", None, f"the program was killed by {signal.Signals(-status).name}")
-            if status < 0
-            else None
-        )
+        if status >= 0:
+            return None
+        message = f"the program was killed by {signal.Signals(-status).name}"
+        return finding("host-crash", None, message)
     verb = "writes" if "WRITE" in report else "reads"
     address = int(found[1], 16) if (found := re.search(r"address 0x(\w+)", report)) else 1 << 63
-    size = (
-        f" of {int(found[1]):,} bytes" if (found := re.search(r"(\d+)-byte region", report)) else ""
-    )
-    what, repair = _CAUSES.get(
-        kind[1], (f"crashes ({kind[1]})", "A pointer was never set, or an index is far out.")
-    )
+    region = re.search(r"(\d+)-byte region", report)
+    size = f" of {int(region[1]):,} bytes" if region else ""
+    unknown = f"crashes ({kind[1]})", "A pointer was never set, or an index is far out."
+    what, repair = _CAUSES.get(kind[1], unknown)
     if allocation := memory.nearest(address):
         if kind[1] != "SEGV":
             what, repair = "passes CUDA's memory to free or delete", "Use cudaFree."
         elif allocation.kind == "freed":
             what, repair = f"{verb} {allocation.name}", "Free it after its last use."
         elif allocation.kind == "device":
-            what, repair = (
-                f"{verb} the device's memory",
-                "Copy with cudaMemcpy, or allocate with cudaMallocManaged.",
-            )
+            what = f"{verb} the device's memory"
+            repair = "Copy with cudaMemcpy, or allocate with cudaMallocManaged."
         elif allocation in memory.busy and 0 <= address - allocation.address < allocation.size:
-            what, repair = (
-                f"{verb} memory that a kernel or a copy may still be writing",
-                "Call cudaDeviceSynchronize() first.",
-            )
+            what = f"{verb} memory that a kernel or a copy may still be writing"
+            repair = "Call cudaDeviceSynchronize() first."
         else:
             what, repair = f"{verb} outside {allocation.name}", _INDEX
     elif address < 1 << 16 and kind[1] == "SEGV":
-        what, repair = (
-            f"{verb} through a null pointer",
-            "Allocate it first, and check the program's arguments.",
-        )
-    return finding(
-        "host-crash", line, "the host's code " + what.format(verb=verb, size=size), repair
-    )
+        what = f"{verb} through a null pointer"
+        repair = "Allocate it first, and check the program's arguments."
+    message = "the host's code " + what.format(verb=verb, size=size)
+    return finding("host-crash", line, message, repair)
 
 
 def large_stack(size: int, line: Line | None) -> Finding:
     """`line` is of a call that was made with so much on the stack."""
     if line:
         source = source_of(line.file)
-        within = (
-            x for x in source.functions if source.line_at(x.start) <= line <= source.line_at(x.end)
-        )
+        at = source.line_at
+        within = (x for x in source.functions if at(x.start) <= line <= at(x.end))
         arrays = re.compile(r"(?<=[;{])\s*(?!static\b)(?:\w+\s+)+(\w+)\s*\[[^\]]+\]")
         for function in (*within, *(x for x in source.functions if x.name == "main")):
             if found := arrays.search(source.code, function.start, function.end):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from matmill.checker.products.model import A, Array, B, C, Product
-from matmill.checker.products.verdicts import Pointer
+from matmill.checker.products.pointers import Pointer
 from matmill.checker.programs.memory import EVER_WRITTEN, CallError
-from matmill.checker.programs.runtime import CALLS, LOW, Runtime, call
+from matmill.checker.programs.runtime import Int32, Runtime, call
 from matmill.checker.report import ObstacleError
 from matmill.checker.settings import Size
 from matmill.dtypes import DEVICE_DTYPES
@@ -24,47 +24,26 @@ call("cublasDestroy cublasSetMathMode cublasSetStream")(lambda r: None)
 
 @call("cublasGemmEx")
 def _multiply(
-    r: Runtime, _: int, a_turned: int, b_turned: int, m: int, n: int, k: int, alpha: int,
-    a: int, a_type: int, lda: int, b: int, b_type: int, ldb: int, beta: int,
-    c: int, c_type: int, ldc: int, arithmetic: int,
+    r: Runtime, _: int, a_turned: Int32, b_turned: Int32, m: Int32, n: Int32, k: Int32, alpha: int,
+    a: int, a_type: Int32, lda: Int32, b: int, b_type: Int32, ldb: Int32, beta: int,
+    c: int, c_type: Int32, ldc: Int32, compute: Int32,
 ) -> None:  # fmt: skip
-    codes = [x & LOW for x in (a_type, b_type, c_type)]
-    codes.append(
-        arithmetic & LOW if arithmetic & LOW in _TYPES else _SCALARS.get(arithmetic & LOW, 0)
-    )
+    codes = a_type, b_type, c_type, compute if compute in _TYPES else _SCALARS.get(compute, 0)
     if not set(codes) <= _TYPES.keys():
         raise ObstacleError(f"{r.line}: cannot run cuBLAS on these types")
     x, y, z, scalar = (DEVICE_DTYPES[_TYPES[code]] for code in codes)
-    scales = (r.memory.fetch(at, scalar.itemsize)[0].view(scalar)[0].item() for at in (alpha, beta))
-    size, layout = (
-        Size(m & LOW, k & LOW, n & LOW),
-        (not a_turned & LOW, not b_turned & LOW, True),
-    )
-    product = Product(
-        size,
-        ("A", "B", "C"),
-        (x, y, z),
-        layout,
-        (lda & LOW, ldb & LOW, ldc & LOW),
-        (False, False),
-        *scales,
-    )
+    given = (r.memory.fetch(at, scalar.itemsize)[0].view(scalar)[0].item() for at in (alpha, beta))
+    layout, pitches, (first, second) = (not a_turned, not b_turned, True), (lda, ldb, ldc), given
+    names = "A", "B", "C"
+    product = Product(Size(m, k, n), names, (x, y, z), layout, pitches, alpha=first, beta=second)
     if not product.fits([2**62] * 3):
-        raise CallError(
-            "bad-call",
-            "a leading dimension is less than its matrix's rows",
-            "cuBLAS is column-major.",
-        )
+        message = "a leading dimension is less than its matrix's rows"
+        raise CallError("bad-call", message, "cuBLAS is column-major.")
     pointers = [Pointer(at, product.dtypes[i], product.span(i)) for i, at in enumerate((a, b, c))]
-    found = [
-        r.memory.span(at, count * dtype.itemsize, name)[0]
-        for (at, dtype, count), name in zip(pointers, "ABC", strict=True)
-    ]
-    buffers = [each for each in found if each]
-    if len(buffers) < 3:
-        raise CallError(
-            "host-pointer", "a matrix is in the host's memory", "Pass memory from cudaMalloc."
-        )
+    spans = (r.memory.span(at, product.span_bytes(i), names[i]) for i, at in enumerate((a, b, c)))
+    if len(buffers := [found for found, _ in spans if found]) < 3:
+        message = "a matrix is in the host's memory"
+        raise CallError("host-pointer", message, "Pass memory from cudaMalloc.")
     Multiplier().write(product, pointers, buffers)
 
 
@@ -82,52 +61,20 @@ class Multiplier:
         product.view(C, c)[:] = product.finished(last[3], product.view(C, c))
         flags = pointers[C].flags(buffers)
         whole = product.view(C, flags.reshape(-1).view(f"u{flags.shape[1]}"))
-        whole |= np.full(flags.shape[1], Flag.INITIALISED | EVER_WRITTEN, np.uint8).view(
-            whole.dtype
-        )
+        marks = np.full(flags.shape[1], Flag.INITIALISED | EVER_WRITTEN, np.uint8)
+        whole |= marks.view(whole.dtype)
 
 
-def _of_one_type(code: int) -> Callable[..., int | None]:
+def _of_one_type(code: int) -> Callable[..., None]:
     def multiply(
-        r: Runtime,
-        _: int,
-        a_turned: int,
-        b_turned: int,
-        m: int,
-        n: int,
-        k: int,
-        alpha: int,
-        a: int,
-        lda: int,
-        b: int,
-        ldb: int,
-        beta: int,
-        c: int,
-        ldc: int,
-    ) -> int | None:
-        return CALLS["cublasGemmEx"](
-            r,
-            0,
-            a_turned,
-            b_turned,
-            m,
-            n,
-            k,
-            alpha,
-            a,
-            code,
-            lda,
-            b,
-            code,
-            ldb,
-            beta,
-            c,
-            code,
-            ldc,
-            code,
-        )
+        r: Runtime, _: int, a_turned: Int32, b_turned: Int32, m: Int32, n: Int32, k: Int32,
+        alpha: int, a: int, lda: Int32, b: int, ldb: Int32, beta: int, c: int, ldc: Int32,
+    ) -> None:  # fmt: skip
+        operands = a, code, lda, b, code, ldb, beta, c, code, ldc
+        _multiply(r, 0, a_turned, b_turned, m, n, k, alpha, *operands, code)
 
     return multiply
 
 
-CALLS.update({f"cublas{letter}gemm": _of_one_type(code) for code, letter in enumerate("SDH")})
+for _code, _letter in enumerate("SDH"):
+    call(f"cublas{_letter}gemm")(_of_one_type(_code))

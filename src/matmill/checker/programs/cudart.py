@@ -5,17 +5,18 @@ from __future__ import annotations
 import struct
 import time
 
-from matmill.checker.launches import Launch
+from matmill.checker.launches import MOST_BLOCKS, MOST_THREADS, USUAL_SHARED_BYTES, Launch
 from matmill.checker.programs.memory import CallError
 from matmill.checker.programs.runtime import (
     INVALID_CONFIGURATION,
     INVALID_VALUE,
-    LOW,
+    Int32,
     Runtime,
     call,
 )
 from matmill.checker.report import ObstacleError
 from matmill.runtime.emulator import CARD
+from matmill.runtime.emulator.abi import TENSOR_MAP
 from matmill.runtime.emulator.machine import Buffer, Dim3
 
 _ERRORS = {
@@ -23,10 +24,11 @@ _ERRORS = {
     INVALID_VALUE: ("cudaErrorInvalidValue", "invalid argument"),
     INVALID_CONFIGURATION: ("cudaErrorInvalidConfiguration", "invalid configuration argument"),
 }
+_UNKNOWN = "cudaErrorUnknown", "unknown error"
 _MOST_DYNAMIC_SHARED = 8  # cudaFuncAttributeMaxDynamicSharedMemorySize.
 # By their numbers in cudaDeviceAttr. Any other is 0.
 _ATTRIBUTES = {
-    **dict(enumerate((1024, 1024, 1024, 64, 2**31 - 1, 65535, 65535, 48 << 10, 64 << 10, 32), 1)),
+    **dict(enumerate((1024, *MOST_THREADS, *MOST_BLOCKS, USUAL_SHARED_BYTES, 64 << 10, 32), 1)),
     12: 65536,
     13: 1_000_000,
     16: CARD.multiprocessors,
@@ -120,7 +122,7 @@ def _pop(r: Runtime, blocks: int, threads: int, shared: int, stream: int) -> Non
 
 
 def _dim3(first: int, second: int) -> Dim3:
-    return first & LOW, first >> 32, second & LOW
+    return first % 2**32, first >> 32, second % 2**32
 
 
 @call("__cudaLaunchKernel cudaLaunchKernel")
@@ -128,20 +130,19 @@ def _launch(
     r: Runtime, stub: int, blocks: int, deep: int, threads: int, thick: int, table: int, shared: int
 ) -> int:
     kernel, line, r.launch_line = r.kernels[stub], r.launch_line or r.line, None
-    sizes = [size for _, size in kernel.executable.translation.parameters]
+    sizes = [size for _, size in kernel.translation.parameters]
     addresses = struct.unpack(f"{len(sizes)}Q", r.process.read(table, 8 * len(sizes)))
     arguments = tuple(map(r.process.read, addresses, sizes))
-    error = r.launcher(
-        Launch(kernel, _dim3(blocks, deep), _dim3(threads, thick), shared, arguments, line)
-    )
+    shape = _dim3(blocks, deep), _dim3(threads, thick)
+    error = r.launcher(Launch(kernel, *shape, shared, arguments, line))
     r.last_error = error or r.last_error
     return error
 
 
 @call("cudaFuncSetAttribute")
-def _set_attribute(r: Runtime, stub: int, attribute: int, value: int) -> None:
-    if attribute & LOW == _MOST_DYNAMIC_SHARED:
-        r.kernels[stub].most_dynamic_bytes = value & LOW
+def _set_attribute(r: Runtime, stub: int, attribute: Int32, value: Int32) -> None:
+    if attribute == _MOST_DYNAMIC_SHARED:
+        r.kernels[stub].most_dynamic_bytes = value
 
 
 @call("cudaGetLastError")
@@ -155,21 +156,26 @@ def _peek_at_error(r: Runtime) -> int:
     return r.last_error
 
 
-call("cudaGetErrorName")(
-    lambda r, error: r.process.new_text(_ERRORS.get(error & LOW, ("cudaErrorUnknown",))[0])
-)
-call("cudaGetErrorString")(
-    lambda r, error: r.process.new_text(_ERRORS.get(error & LOW, ("", "unknown error"))[1])
-)
+@call("cudaGetErrorName")
+def _error_name(r: Runtime, error: Int32) -> int:
+    return r.process.new_text(_ERRORS.get(error, _UNKNOWN)[0])
+
+
+@call("cudaGetErrorString")
+def _error_text(r: Runtime, error: Int32) -> int:
+    return r.process.new_text(_ERRORS.get(error, _UNKNOWN)[1])
+
+
+@call("cudaDeviceGetAttribute")
+def _get_attribute(r: Runtime, result: int, attribute: Int32) -> None:
+    r.give(result, "i", _ATTRIBUTES.get(attribute, 0))
+
+
 call("cudaGetDevice")(lambda r, result: r.give(result, "i", 0))
-call("cudaGetDeviceCount")(lambda r, result: r.give(result, "i", 1))
-call("cudaRuntimeGetVersion cudaDriverGetVersion")(lambda r, result: r.give(result, "i", 13000))
-call("cudaDeviceGetAttribute")(
-    lambda r, result, name: r.give(result, "i", _ATTRIBUTES.get(name & LOW, 0))
-)
-call("cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags")(
+call("cudaGetDeviceCount cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags")(
     lambda r, result: r.give(result, "i", 1)
 )
+call("cudaRuntimeGetVersion cudaDriverGetVersion")(lambda r, result: r.give(result, "i", 13000))
 
 
 @call("cudaMemGetInfo")
@@ -202,50 +208,20 @@ def _elapsed(r: Runtime, result: int, start: int, end: int) -> None:
 
 @call("cuTensorMapEncodeTiled")
 def _encode(
-    r: Runtime,
-    result: int,
-    kind: int,
-    rank: int,
-    address: int,
-    shape: int,
-    strides: int,
-    box: int,
-    steps: int,
-    interleave: int,
-    swizzle: int,
-) -> None:
+    r: Runtime, result: int, kind: Int32, axes: Int32, address: int, shape: int, strides: int,
+    box: int, steps: int, interleave: Int32, swizzle: Int32,
+) -> None:  # fmt: skip
     def listed(pointer: int, code: str, count: int, rest: int) -> list[int]:
-        values = struct.unpack(
-            f"{count}{code}", r.process.read(pointer, count * struct.calcsize(code))
-        )
-        return [*values, *[rest] * (5 - (rank & LOW))]
+        layout = struct.Struct(f"{count}{code}")
+        return [*layout.unpack(r.process.read(pointer, layout.size)), *[rest] * (5 - axes)]
 
-    sizes, axes = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4), rank & LOW  # By CUtensorMapDataType.
-    if (
-        interleave & LOW
-        or swizzle & LOW > 3
-        or kind & LOW >= len(sizes)
-        or set(listed(steps, "I", axes, 1)) != {1}
-    ):
-        raise ObstacleError(
-            f"{r.line}: cannot run a tensor map that interleaves, packs or skips elements"
-        )
-    pitches, sides = (
-        [sizes[kind & LOW], *listed(strides, "Q", axes - 1, 0)],
-        listed(box, "I", axes, 1),
-    )
+    sizes = 1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4  # By CUtensorMapDataType.
+    if interleave or swizzle > 3 or kind >= len(sizes) or set(listed(steps, "I", axes, 1)) != {1}:
+        what = "a tensor map that interleaves, packs or skips elements"
+        raise ObstacleError(f"{r.line}: cannot run {what}")
+    pitches, sides = [sizes[kind], *listed(strides, "Q", axes - 1, 0)], listed(box, "I", axes, 1)
     if any(x % 16 for x in (address, *pitches[1:], sides[0] * pitches[0])) or max(sides) > 256:
-        raise CallError(
-            "bad-call",
-            "its address, strides and box's rows must be multiples of 16 bytes, and a box's "
-            "sides up to 256",
-        )
-    r.give(
-        result,
-        "6Q11I",
-        address,
-        *pitches,
-        *listed(shape, "Q", axes, 1),
-        *sides,
-        16 << (swizzle & LOW),
-    )
+        message = "its address, strides and box's rows must be multiples of 16 bytes"
+        raise CallError("bad-call", f"{message}, and a box's sides up to 256")
+    lengths = listed(shape, "Q", axes, 1)
+    r.give(result, TENSOR_MAP.format, address, *pitches, *lengths, *sides, 16 << swizzle)

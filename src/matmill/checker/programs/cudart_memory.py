@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from matmill.checker.programs.memory import Allocation, CallError
-from matmill.checker.programs.runtime import (
-    CALLS,
-    LOW,
-    Runtime,
-    call,
-)
+from matmill.checker.programs.memory import Allocation, CallError, MemoryKind
+from matmill.checker.programs.runtime import Int32, Runtime, call
 from matmill.checker.report import ObstacleError
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
@@ -21,7 +15,7 @@ from matmill.runtime.emulator.machine import Buffer
 _DIRECTIONS = "HostToHost", "HostToDevice", "DeviceToHost", "DeviceToDevice"
 
 
-def _allocator(kind: Any) -> Callable[..., None]:
+def _allocator(kind: MemoryKind) -> Callable[..., None]:
     def allocate(r: Runtime, result: int, size: int) -> None:
         r.give(result, "Q", r.memory.allocate(size, kind, f"the memory allocated {r.here}").address)
 
@@ -55,11 +49,8 @@ def _free(r: Runtime, address: int) -> None:
         r.on_read(found, slice(0, 0))
         r.memory.release(found, f"memory that was freed {r.here}")
     elif address:
-        raise CallError(
-            "bad-call",
-            "CUDA did not allocate this pointer",
-            "Free the host's own memory with free or delete.",
-        )
+        repair = "Free the host's own memory with free or delete."
+        raise CallError("bad-call", "CUDA did not allocate this pointer", repair)
 
 
 def _check_direction(r: Runtime, to: int, source: int, direction: int) -> None:
@@ -69,49 +60,36 @@ def _check_direction(r: Runtime, to: int, source: int, direction: int) -> None:
     claims = _DIRECTIONS[direction].lower().split("to")
     for role, kind, claim in zip(("source", "destination"), kinds, claims, strict=True):
         if kind in ("host", "device") and kind != claim:
-            message = (
-                f"it says cudaMemcpy{_DIRECTIONS[direction]}, but its {role} is the {kind}'s memory"
-            )
-            r.report(
-                CallError(
-                    "bad-copy",
-                    message,
-                    "The destination comes first, then the source, and the direction must agree.",
-                )
-            )
+            said = f"cudaMemcpy{_DIRECTIONS[direction]}"
+            message = f"it says {said}, but its {role} is the {kind}'s memory"
+            repair = "The destination comes first, then the source, and the direction must agree."
+            r.report(CallError("bad-copy", message, repair))
             return
 
 
 def _move(
-    r: Runtime,
-    to: int,
-    source: int,
-    size: int,
-    target: Buffer | None = None,
-    origin: Buffer | None = None,
-) -> None:
+    r: Runtime, to: int, source: int, size: int,
+    target: Buffer | None = None, origin: Buffer | None = None,
+) -> None:  # fmt: skip
+    """`target` or `origin` is a variable, which no allocation holds."""
     found, part = r.memory.span(source, size, "source", origin)
     into, _ = r.memory.span(to, size, "destination", target)
     content, flags = r.memory.fetch(source, size, origin)
     if found and not (isinstance(into, Allocation) and into.kind == "device"):
         r.on_read(found, part)
         if not flags.any() and not r.log.errors:
-            r.report(
-                CallError(
-                    "uninitialised",
-                    "it copies memory that nothing has written",
-                    "Copy from the buffer that the kernel writes, after the launch.",
-                )
-            )
+            message = "it copies memory that nothing has written"
+            repair = "Copy from the buffer that the kernel writes, after the launch."
+            r.report(CallError("uninitialised", message, repair))
     r.memory.put(to, content, flags, target)
     if isinstance(into, Allocation):
         into.copies = [*into.copies[-8:], (r.line, size)]
 
 
 @call("cudaMemcpyAsync")
-def _copy_later(r: Runtime, to: int, source: int, size: int, direction: int) -> None:
+def _copy_later(r: Runtime, to: int, source: int, size: int, direction: Int32) -> None:
     if size:
-        _check_direction(r, to, source, direction & LOW)
+        _check_direction(r, to, source, direction)
         _move(r, to, source, size)
     if not (into := r.memory.nearest(to)):  # CUDA waits for a copy to pageable memory.
         r.memory.synchronise()
@@ -120,29 +98,20 @@ def _copy_later(r: Runtime, to: int, source: int, size: int, direction: int) -> 
 
 
 @call("cudaMemcpy")
-def _copy(r: Runtime, to: int, source: int, size: int, direction: int) -> None:
-    CALLS["cudaMemcpyAsync"](r, to, source, size, direction)
+def _copy(r: Runtime, to: int, source: int, size: int, direction: Int32) -> None:
+    _copy_later(r, to, source, size, direction)
     r.memory.synchronise()
 
 
 @call("cudaMemcpy2D cudaMemcpy2DAsync")
 def _copy_rows(
-    r: Runtime,
-    to: int,
-    to_pitch: int,
-    source: int,
-    pitch: int,
-    width: int,
-    height: int,
-    direction: int,
-) -> None:
+    r: Runtime, to: int, to_pitch: int, source: int, pitch: int, width: int, height: int,
+    direction: Int32,
+) -> None:  # fmt: skip
     if width > min(to_pitch, pitch):
-        raise CallError(
-            "bad-copy",
-            f"its rows of {width:,} bytes are longer than a pitch",
-            "Widths and pitches are in bytes.",
-        )
-    _check_direction(r, to, source, direction & LOW)
+        message = f"its rows of {width:,} bytes are longer than a pitch"
+        raise CallError("bad-copy", message, "Widths and pitches are in bytes.")
+    _check_direction(r, to, source, direction)
     for row in range(height if width else 0):
         _move(r, to + row * to_pitch, source + row * pitch, width)
     r.memory.synchronise()
@@ -150,11 +119,8 @@ def _copy_rows(
 
 def _symbol(r: Runtime, address: int) -> Buffer:
     if address not in r.symbols:
-        raise CallError(
-            "bad-copy",
-            "it is given no __device__ or __constant__ variable",
-            "Pass the variable itself.",
-        )
+        message = "it is given no __device__ or __constant__ variable"
+        raise CallError("bad-copy", message, "Pass the variable itself.")
     return r.symbols[address]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import time
 from collections import Counter
@@ -10,20 +11,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from matmill.checker.building.source import Source, source_of
-from matmill.checker.claims.attempts import footprint_of, run_and_judge
 from matmill.checker.claims.conventions import words_of
-from matmill.checker.faults import STRAY, findings_of
+from matmill.checker.faults import STRAY, findings_of, run_and_judge
 from matmill.checker.launches import Launch, Run, Runner, cloned, holding, refusal
 from matmill.checker.log import Log, finding, note
 from matmill.checker.notes import speed_notes
-from matmill.checker.products.coverage import never_written
+from matmill.checker.products.coverage import footprint_of, never_written
 from matmill.checker.products.mistakes import layout_mistake
-from matmill.checker.products.model import ROW_MAJOR, A, B, C, Values
+from matmill.checker.products.model import ROW_MAJOR, C, Product
+from matmill.checker.products.pointers import values_in
 from matmill.checker.products.verdicts import Result, speaks_of_other_layouts
 from matmill.checker.programs.cublas import Multiplier
-from matmill.checker.programs.memory import EVER_WRITTEN, Allocation
+from matmill.checker.programs.memory import EVER_WRITTEN, IN_BYTES, Allocation, note_writes
 from matmill.checker.programs.recognition import Recognised, recognise, run_again
-from matmill.checker.programs.results import Results
+from matmill.checker.programs.results import Results, Unwritten
 from matmill.checker.programs.runtime import INVALID_CONFIGURATION, Runtime
 from matmill.checker.report import Finding
 from matmill.checker.settings import Settings
@@ -56,10 +57,8 @@ class Seen:
             product = self.recognised.result.product
             what = f"{product}, at {product.size}"
         repeats = f", {self.count:,} times" * (self.count > 1)
-        shortcut = f"; {self.by_numpy:,} of the repeats were worked out by NumPy" * bool(
-            self.by_numpy
-        )
-        return f"{self.first}{repeats}: {what}{self.sampled}{shortcut}"
+        shortcut = f"; {self.by_numpy:,} of the repeats were worked out by NumPy"
+        return f"{self.first}{repeats}: {what}{self.sampled}{shortcut * bool(self.by_numpy)}"
 
 
 class Examiner:
@@ -80,7 +79,7 @@ class Examiner:
             if refusal(launch := replace(launch, blocks=(x, y, z))):
                 return INVALID_CONFIGURATION
         memory = self._runtime.memory
-        buffers = memory.reachable(launch.arguments, list(launch.kernel.build.variables.values()))
+        buffers = memory.reachable(launch)
         pattern = replace(launch.given(dict.fromkeys(launch.pointers, 0)), line=None)
         seen = self.seen.setdefault(pattern, Seen(launch))
         seen.count += 1
@@ -91,9 +90,7 @@ class Examiner:
         self._run(seen, launch, buffers)
         seen.seconds += time.monotonic() - started
         for buffer in buffers:
-            if (written := buffer.flags & Flag.WRITTEN > 0).any():
-                buffer.flags |= written * np.uint8(EVER_WRITTEN)
-                memory.close_to_host(buffer, written)
+            memory.close_to_host(buffer, note_writes(buffer))
         return 0
 
     def _run(self, seen: Seen, launch: Launch, buffers: list[Buffer]) -> None:
@@ -109,10 +106,8 @@ class Examiner:
                 self._examine(seen, run, before)
             seen.is_right &= log.errors == errors
         if run.is_sampled:
-            seen.sampled = (
-                f"; it is large, so only {run.outcome.clusters_done:,} of its "
-                f"{run.outcome.clusters:,} blocks ran"
-            )
+            done, total = run.outcome.clusters_done, run.outcome.clusters
+            seen.sampled = f"; it is large, so only {done:,} of its {total:,} blocks ran"
             for x, old in zip(buffers, before, strict=True):
                 x.bytes[:] = old.bytes if seen.is_right else x.bytes
             if not self._by_numpy(seen, launch, buffers):
@@ -124,30 +119,17 @@ class Examiner:
 
     def _with_their_causes(self, run: Run, findings: list[Finding]) -> list[Finding]:
         """Memory may be unset because a copy was too short, or had failed."""
-        unset = [
-            x.region
-            for x in run.outcome.faults
-            if x.kind == Kind.UNINITIALISED and isinstance(x.region, Allocation)
-        ]
-        others = [x for x in findings if x.kind != "uninitialised"]
-        if (
-            not unset
-            or len(others) == len(findings)
-            or not any(x.is_error for x in findings if x not in others)
-        ):
+        regions = (x.region for x in run.outcome.faults if x.kind == Kind.UNINITIALISED)
+        unset = [x for x in regions if isinstance(x, Allocation)]
+        if not (unset and any(x.is_error and x.kind == "uninitialised" for x in findings)):
             return findings
-        short = [
-            finding(
-                "bad-copy",
-                line,
-                f"it copies {size:,} bytes of {x.size:,}, and {run.launch.kernel.name} reads "
-                "the rest",
-                "Sizes are in bytes: give the allocation and the copy the same count times sizeof.",
-            )
-            for x in unset
-            for line, size in x.copies[-1:]
-            if sum(size for _, size in x.copies) < x.size and len(x.copies) == 1
-        ]
+        others, short = [x for x in findings if x.kind != "uninitialised"], []
+        for x in (x for x in unset if len(x.copies) == 1):
+            ((line, size),) = x.copies
+            if size < x.size:
+                message = f"it copies {size:,} bytes of {x.size:,}, "
+                message += f"and {run.launch.kernel.name} reads the rest"
+                short.append(finding("bad-copy", line, message, IN_BYTES))
         return [*short, *others] if short or self._log.errors else findings
 
     def _by_numpy(self, seen: Seen, launch: Launch, buffers: list[Buffer]) -> bool:
@@ -157,9 +139,8 @@ class Examiner:
         for which, x in enumerate(pointers):
             if not holding(buffers, x.address) or len(x.elements(buffers)) < x.length:
                 return False
-            if (which != C or product.beta) and not product.view(
-                which, x.has(Flag.INITIALISED, buffers)
-            ).all():
+            is_read = which != C or product.beta
+            if is_read and not product.view(which, x.has(Flag.INITIALISED, buffers)).all():
                 return False
         self._multiplier.write(product, pointers, buffers)
         return True
@@ -174,117 +155,40 @@ class Examiner:
             log.add(*speed_notes(run) if not run.has_faults else ())
             return
         result, product, pointers = found.result, found.result.product, list(found.result.pointers)
-        if (again := result.runs[0]).has_faults and not run.has_faults:  # Constant fills hid them.
-            log.add(
-                *(
-                    replace(x, message=f"{x.message} (on random values)")
-                    for x in findings_of(again, False)
-                )
-            )
+        (again,), written = result.runs, product.view(C, result.values.written)
+        faults = list(findings_of(again, False))
+        if again.has_faults and not run.has_faults:  # Constant fills hid them.
+            log.add(*(replace(x, message=f"{x.message} (on random values)") for x in faults))
         out = holding(run.buffers, pointers[C].address)
         assert out
-        self._results.products[out], written = product, product.view(C, result.values.written)
-        has_strayed = any(x.kind in STRAY for x in findings_of(again, False))
-        if not (written.all() or again.is_sampled or has_strayed):
+        self._results.products[out] = product
+        if not (written.all() or again.is_sampled or any(x.kind in STRAY for x in faults)):
             footprint = footprint_of(runner, run, before, product, pointers[C])
-            self._results.unwritten.append(
-                (
-                    out,
-                    pointers[C],
-                    product,
-                    lambda: never_written(product, written, launch, footprint, result.line_of(C)),
-                )
-            )
-        is_inconclusive = again.is_sampled and launch.kernel.executable.translation.opcodes & {
-            "atom",
-            "red",
-        }
+            store = result.line_of(C)
+            describe = functools.partial(never_written, product, written, launch, footprint, store)
+            self._results.unwritten.append(Unwritten(out, pointers[C], product, describe))
         if found.wrong:
-            is_told = (again.has_faults and found.wrong.kind == "wrong-product") or is_inconclusive
-            log.add(*[found.wrong] * (not is_told))
+            is_explained = again.has_faults and found.wrong.kind == "wrong-product"
+            if not (is_explained or _has_partial_sums(again)):
+                log.add(found.wrong)
             return
-        doubt = self._doubt(launch, result)
-        neutral = {x: float(value == product.alpha) for x, value in found.scalars.items()}
-        hard, values = run_again(
-            replace(runner, patience=1),
-            launch.given(neutral),
-            before,
-            pointers,
-            product.size.k,
-            is_hard=True,
-        )
-        lost = Result(replace(product, alpha=1, beta=0), values, [hard], pointers).lost_precision()
-        lost = (
-            None
-            if hard.is_sampled and launch.kernel.executable.translation.opcodes & {"atom", "red"}
-            else lost
-        )
-        log.add(*filter(None, [doubt, lost or self._wrong_on_its_own_values(found, run, before)]))
+        lost = _on_hard_values(replace(runner, patience=1), found, launch, before)
+        lost = lost or _on_its_own_values(found, run, before)
+        log.add(*filter(None, [self._doubt(launch, result), lost]))
         seen.is_right = not again.has_faults and (bool(written.all()) or again.is_sampled)
         log.add(*speed_notes(run, product.least_bytes) if seen.is_right and not log.errors else ())
 
     def _doubt(self, launch: Launch, result: Result) -> Finding | None:
         product, layout = result.product, self._settings.layout
         if layout:
-            return (
-                None
-                if layout == product.layout
-                else result.as_finding(layout_mistake(product, layout))
-            )
-        passed = (
-            re.search(
-                r">>>\s*\(([^;]*)",
-                " ".join(
-                    source_of(launch.line.file).code_line(launch.line.number + i) for i in range(3)
-                ),
-            )
-            if launch.line
-            else None
-        )
-        letters = [
-            word
-            for x in re.findall(r"\w+", passed[1] if passed else "")
-            for word in words_of(x)
-            if word in "ab"
-        ]
-        is_crossed = letters[:2] == ["b", "a"] and [words_of(x)[:1] for x in product.names[:2]] == [
-            ["a"],
-            ["b"],
-        ]
-        if (
-            is_crossed
-            and product.layout == ROW_MAJOR
-            and not speaks_of_other_layouts(self._source.text)
-        ):
-            return finding(
-                "swapped-operands",
-                launch.line,
-                "the operands are swapped: it computes B @ A",
-                "Pass them in the order of the kernel's parameters.",
-            )
+            is_as_stated = layout == product.layout
+            return None if is_as_stated else result.as_finding(layout_mistake(product, layout))
+        is_plain = product.layout == ROW_MAJOR and not speaks_of_other_layouts(self._source.text)
+        if is_plain and _is_crossed(launch, product):
+            message = "the operands are swapped: it computes B @ A"
+            repair = "Pass them in the order of the kernel's parameters."
+            return finding("swapped-operands", launch.line, message, repair)
         return result.doubtful_layout(len(set(product.size[:3])) > 1)
-
-    def _wrong_on_its_own_values(
-        self, found: Recognised, run: Run, before: list[Buffer]
-    ) -> Finding | None:
-        product, pointers = found.product_in(run.launch), found.pointers_in(run.launch)
-        a, b, old = (x.elements(before) for x in pointers)
-        is_set = all(
-            pointers[x].has(Flag.INITIALISED, before).all()
-            for x in (A, B, C)[: 2 + bool(product.beta)]
-        )
-        if (
-            len(found.fields) > 3
-            or run.outcome.faults
-            or run.is_sampled
-            or not is_set
-            or not all(np.isfinite(x).all() for x in (a, b))
-        ):
-            return None
-        values = Values(
-            a, b, old, pointers[C].elements(run.buffers), pointers[C].has(Flag.WRITTEN, run.buffers)
-        )
-        return Result(product, values, [run], pointers).lost_precision()
 
     def conclude(self) -> None:
         self._results.settle()
@@ -293,10 +197,41 @@ class Examiner:
         if len(self.seen) > 20:
             self._log.checked(f"and {len(self.seen) - 20:,} other launches")
         if self._runtime.has_timed or re.search(r"chrono|clock|gettimeofday", self._source.code):
-            self._log.add(
-                note(
-                    "timings",
-                    None,
-                    "the program's own timings mean nothing here: its kernels ran on the CPU",
-                )
-            )
+            message = "the program's own timings mean nothing here: its kernels ran on the CPU"
+            self._log.add(note("timings", None, message))
+
+
+def _is_crossed(launch: Launch, product: Product) -> bool:
+    """Whether the host passes its b and its a for the kernel's a and b."""
+    if not launch.line or [words_of(x)[:1] for x in product.names[:2]] != [["a"], ["b"]]:
+        return False
+    source, number = source_of(launch.line.file), launch.line.number
+    text = " ".join(source.code_line(number + i) for i in range(3))
+    passed = re.search(r">>>\s*\(([^;]*)", text)
+    words = (y for x in re.findall(r"\w+", passed[1] if passed else "") for y in words_of(x))
+    return [x for x in words if x in ("a", "b")][:2] == ["b", "a"]
+
+
+def _has_partial_sums(run: Run) -> bool:
+    """The blocks that a sample leaves out may have had terms to add."""
+    return run.is_sampled and bool(run.launch.kernel.translation.opcodes & {"atom", "red"})
+
+
+def _on_hard_values(
+    runner: Runner, found: Recognised, launch: Launch, before: list[Buffer]
+) -> Finding | None:
+    product, pointers = found.result.product, list(found.result.pointers)
+    neutral = launch.given({x: float(value == product.alpha) for x, value in found.scalars.items()})
+    run, values = run_again(runner, neutral, before, pointers, product.size.k, is_hard=True)
+    result = Result(replace(product, alpha=1, beta=0), values, [run], pointers)
+    return None if _has_partial_sums(run) else result.lost_precision()
+
+
+def _on_its_own_values(found: Recognised, run: Run, before: list[Buffer]) -> Finding | None:
+    if len(found.fields) > 3 or run.outcome.faults or run.is_sampled:
+        return None
+    product, pointers = found.product_in(run.launch), found.pointers_in(run.launch)
+    values, read = values_in(pointers, before, run.buffers), pointers[: 3 if product.beta else 2]
+    is_set = all(x.has(Flag.INITIALISED, before).all() for x in read)
+    is_usable = is_set and np.isfinite(values.a).all() and np.isfinite(values.b).all()
+    return Result(product, values, [run], pointers).lost_precision() if is_usable else None

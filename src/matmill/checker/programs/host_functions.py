@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from matmill.checker.building.debug_info import DebugInfo, Signature
-from matmill.checker.building.kernels import Build
-from matmill.checker.building.source import Source
-from matmill.checker.claims.attempts import Called, longest_block, run_and_judge
+from matmill.checker.building.source import Source, base_name
+from matmill.checker.claims.attempts import Called, longest_block
+from matmill.checker.faults import run_and_judge
 from matmill.checker.launches import Launch, Runner, cloned, refusal
 from matmill.checker.log import Log
 from matmill.checker.programs.crashes import crash
 from matmill.checker.programs.examiner import ProgramStopped
-from matmill.checker.programs.memory import EVER_WRITTEN
+from matmill.checker.programs.memory import EVER_WRITTEN, note_writes
 from matmill.checker.programs.process import Process
 from matmill.checker.programs.runtime import INVALID_CONFIGURATION, Runtime
 from matmill.checker.programs.whole import build_program
@@ -31,22 +31,10 @@ class HostFunction:
     """A call that ends its process is followed by a new one."""
 
     def __init__(
-        self,
-        signature: Signature,
-        index: int,
-        program: Path,
-        builds: list[Build],
-        settings: Settings,
-        log: Log,
+        self, signature: Signature, index: int, start: Callable[[], Runtime], log: Log
     ) -> None:
         self.signature, self.runner = signature, Runner(log)
-        self._index, self._program, self._builds, self._settings, self._log = (
-            index,
-            program,
-            builds,
-            settings,
-            log,
-        )
+        self._index, self._start = index, start
         self._runtime: Runtime | None = None
         self._room = 0  # Where the harness takes its arguments from.
         self._called = Called()
@@ -55,13 +43,7 @@ class HostFunction:
 
     def _started(self) -> Runtime:
         if not self._runtime:
-            quiet = Log("", lambda name, value: None)
-            self._runtime = Runtime(
-                Process(self._program, self._settings, quiet),
-                self._builds,
-                self._settings.memory_limit,
-                quiet,
-            )
+            self._runtime = self._start()
             self._runtime.launcher = self._launch
             self._serve()
         return self._runtime
@@ -89,19 +71,16 @@ class HostFunction:
         called = self._called = Called()
         self._operands, self.runner.longest_block = buffers, longest_block(size)
         runtime.log = Log("", lambda name, value: called.findings.append(value))
-        runtime.process.write(
-            self._room, b"".join(x.ljust(_ARGUMENT_BYTES, b"\0") for x in arguments)
-        )
+        padded = b"".join(x.ljust(_ARGUMENT_BYTES, b"\0") for x in arguments)
+        runtime.process.write(self._room, padded)
         runtime.process.answer(self._index)
         try:
             if not self._serve():
                 if crashed := crash(runtime.process, runtime.memory, *runtime.process.end()):
                     called.findings.append(crashed)
                 has_chosen = not called.runs and (not crashed or "aborts" in crashed.message)
-                called.is_refused, self._runtime = (
-                    has_chosen and len(called.findings) <= bool(crashed),
-                    None,
-                )
+                called.is_refused = has_chosen and len(called.findings) <= bool(crashed)
+                self._runtime = None
         except ProgramStopped:
             called.is_refused = all(x.kind == "assertion" for x in called.findings)
             self.close()
@@ -125,15 +104,11 @@ class HostFunction:
         if self._planned is not None:
             self._planned.append(launch)
             return 0
-        buffers = self._runtime.memory.reachable(
-            launch.arguments, list(launch.kernel.build.variables.values())
-        )
+        buffers = self._runtime.memory.reachable(launch)
         run, findings = run_and_judge(self.runner, launch, buffers, cloned(buffers))
         for x in buffers:
-            x.flags |= (x.flags & Flag.WRITTEN.value) // Flag.WRITTEN.value * EVER_WRITTEN
-        self._called.runs.append(
-            replace(run, buffers=cloned(buffers))
-        )  # The function may free them.
+            note_writes(x)
+        self._called.runs.append(replace(run, buffers=cloned(buffers)))  # It may free them.
         self._called.findings += findings
         if not run.outcome.has_ended:
             raise ProgramStopped
@@ -148,26 +123,25 @@ class HostFunction:
 def host_functions(
     source: Source, names: list[str], settings: Settings, folder: Path, log: Log
 ) -> Iterator[HostFunction]:
-    heads = {
-        x.name: " ".join(x.head.split()) for x in source.host_functions if "template" not in x.head
-    }
+    plain = (x for x in source.host_functions if "template" not in x.head)
+    heads = {x.name: " ".join(x.head.split()) for x in plain}
     twins, cases = "", ""
     for index, name in enumerate(names):
         address = f"&{name}"
         if name in heads:  # A twin's type tells it from a kernel of the same name.
-            twins += (
-                re.sub(rf"\b{name}(?= ?\()", f"matmill_twin{index}", heads[name], count=1) + ";\n"
-            )
+            twin = re.sub(rf"\b{name}(?= ?\()", f"matmill_twin{index}", heads[name], count=1)
+            twins += f"{twin};\n"
             address = f"decltype(&matmill_twin{index})({address})"
         cases += f"case {index}: matmill_call({address}); break; "
     harness = Path(__file__).with_name("harness.cuh").read_text("utf-8")
-    builds, program = build_program(
-        source, settings, folder, f"{twins}#define CALLS {cases}\n{harness}"
-    )
-    debug_info = DebugInfo(program.read_bytes())
+    epilogue = f"{twins}#define CALLS {cases}\n{harness}"
+    builds, program = build_program(source, settings, folder, epilogue)
+    debug_info, quiet = DebugInfo(program.read_bytes()), Log("", lambda name, value: None)
+
+    def start() -> Runtime:
+        return Runtime(Process(program, settings, quiet), builds, settings.memory_limit, quiet)
+
     for index, name in enumerate(names):
-        signature = debug_info.signature(name.partition("<")[0].rpartition(":")[2].strip())
-        with contextlib.closing(
-            HostFunction(signature, index, program, builds, settings, log)
-        ) as function:
+        function = HostFunction(debug_info.signature(base_name(name)), index, start, log)
+        with contextlib.closing(function):
             yield function

@@ -17,7 +17,7 @@ import threading
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from elftools.elf.elffile import ELFFile
@@ -35,6 +35,8 @@ _REQUEST, _ORDER = struct.Struct("64s24QQ8Q"), struct.Struct("4Q")  # In stand_i
 _FORWARDED = re.compile(r"(__cuda|cuda|cu|cublas|curand|cusparse|cudnn|nvtx)[A-Z]\w*")
 _STACK_BYTES = 512 << 20  # So that the check goes on past arrays that a usual stack would not hold.
 _LONGEST_HOST_SECONDS = 60
+
+_Bytes: TypeAlias = bytes | memoryview
 
 
 class Action(IntEnum):
@@ -58,26 +60,22 @@ def link(objects: Sequence[Path], folder: Path, *, may_lack: bool) -> Path:
     names = sorted(filter(_FORWARDED.fullmatch, wanted - {"cudaGetDeviceProperties"}))
     (folder / "forwarded.h").write_text("".join(f"FORWARD({name})\n" for name in names))
     stand_in, program = Path(__file__).with_name("stand_in.cpp"), folder / "program"
+    ours = folder / "stand_in.o"
     try:
-        run_compiler(
-            ["g++", "-c", "-w", "-fpermissive", str(stand_in), "-o", str(folder / "stand_in.o")],
-            [f"-I{folder}", f"-I{toolkit() / 'include'}"],
-        )
+        folders = f"-I{folder}", f"-I{toolkit() / 'include'}"
+        run_compiler("g++", "-c", "-w", "-fpermissive", *folders, stand_in, "-o", ours)
         # The sanitizer's own addresses may collide with those of a position-independent program.
         run_compiler(
-            ["g++", "-fsanitize=address", "-no-pie", "-pthread", "-o", str(program)],
-            [str(x) for x in (*objects, folder / "stand_in.o")],
-            ["-fopenmp"] * any(x.startswith("omp_") for x in wanted),
-            ["-Wl,--unresolved-symbols=ignore-all"] * may_lack,
+            *("g++", "-fsanitize=address", "-no-pie", "-pthread", "-o", program, *objects, ours),
+            *["-fopenmp"] * any(x.startswith("omp_") for x in wanted),
+            *["-Wl,--unresolved-symbols=ignore-all"] * may_lack,
         )
     except CompileError as error:
         if re.search(r"asan_interface|cannot find \S*asan", str(error)):
-            raise ObstacleError(
-                "host code needs g++'s address sanitizer: install libasan"
-            ) from None
-        raise CompileError(
-            f"{error}\nName the program's other source files after the first."
-        ) from None
+            why = "host code needs g++'s address sanitizer: install libasan"
+            raise ObstacleError(why) from None
+        remedy = "Name the program's other source files after the first."
+        raise CompileError(f"{error}\n{remedy}") from None
     return program
 
 
@@ -117,21 +115,15 @@ class Process:
         """None once it has ended."""
         with contextlib.suppress(ConnectionError, struct.error):
             name, *numbers = _REQUEST.unpack(self._reader.read(_REQUEST.size))
-            return Request(
-                name.rstrip(b"\0").decode(), tuple(numbers[:24]), numbers[24], tuple(numbers[25:])
-            )
+            arguments, (stack, *frames) = tuple(numbers[:24]), numbers[24:]
+            return Request(name.rstrip(b"\0").decode(), arguments, stack, tuple(frames))
         return None
 
     def answer(self, value: int) -> None:
         self._channel.sendall(_ORDER.pack(Action.RETURN, 0, 0, value))
 
-    def order(
-        self,
-        action: Action,
-        address: int,
-        size: int,
-        value: int = 0,
-        data: bytes | memoryview = b"",
+    def _order(
+        self, action: Action, address: int, size: int, value: int = 0, data: _Bytes = b""
     ) -> bytes:
         self._channel.sendall(_ORDER.pack(action, address, size, value))
         self._channel.sendall(data)
@@ -141,14 +133,14 @@ class Process:
         return reply
 
     def read(self, address: int, size: int) -> bytes:
-        return self.order(Action.READ, address, size)[:size]
+        return self._order(Action.READ, address, size)[:size]
 
-    def write(self, address: int, data: bytes | memoryview) -> None:
-        self.order(Action.WRITE, address, len(data), data=data)
+    def write(self, address: int, data: _Bytes) -> None:
+        self._order(Action.WRITE, address, len(data), data=data)
 
     def measure(self, address: int, size: int) -> int:
         """How many of these bytes it may touch."""
-        return int.from_bytes(self.order(Action.MEASURE, address, size), "little")
+        return int.from_bytes(self._order(Action.MEASURE, address, size), "little")
 
     def text(self, address: int) -> str:
         content = b""
@@ -157,7 +149,7 @@ class Process:
         return content.partition(b"\0")[0].decode()
 
     def new_text(self, text: str) -> int:
-        address = int.from_bytes(self.order(Action.ALLOCATE, 0, len(text) + 1), "little")
+        address = int.from_bytes(self._order(Action.ALLOCATE, 0, len(text) + 1), "little")
         self.write(address, text.encode())
         return address
 
@@ -166,18 +158,14 @@ class Process:
         with (path := self.folder / f"{address:x}").open("w+b") as file:
             file.truncate(size + 4)
             memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)[:size]
-        self.order(Action.MAP, address, size + 4)
+        self._order(Action.MAP, address, size + 4)
         path.unlink()
         return memory
 
     def protect(self, address: int, size: int, *, is_open: bool) -> None:
         start = address - address % mmap.PAGESIZE
-        self.order(
-            Action.PROTECT,
-            start,
-            address + size - start,
-            (mmap.PROT_READ | mmap.PROT_WRITE) * is_open,
-        )
+        rights = (mmap.PROT_READ | mmap.PROT_WRITE) * is_open
+        self._order(Action.PROTECT, start, address + size - start, rights)
 
     def line_of(self, frames: Sequence[int]) -> Line | None:
         """The first of some return addresses that is in the user's source."""
@@ -204,9 +192,8 @@ def _limit(seconds: int) -> None:
         (resource.RLIMIT_CORE, 0),
     ):
         hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(
-            kind, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard)
-        )
+        allowed = soft if hard == resource.RLIM_INFINITY else min(soft, hard)
+        resource.setrlimit(kind, (allowed, hard))
 
 
 @functools.cache

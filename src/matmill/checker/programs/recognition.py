@@ -17,15 +17,17 @@ from matmill.checker.launches import Launch, Run, Runner, cloned, holding
 from matmill.checker.products.model import (
     ALPHA,
     BETA,
+    SHARINGS,
     A,
     B,
     C,
     Product,
     Values,
     best_fit,
-    random_values,
+    likely_betas,
 )
-from matmill.checker.products.verdicts import Pointer, Result
+from matmill.checker.products.pointers import Pointer, fill, values_in
+from matmill.checker.products.verdicts import Result
 from matmill.checker.report import Finding, ObstacleError
 from matmill.checker.settings import Settings, Size
 from matmill.runtime.emulator.abi import Flag
@@ -51,15 +53,10 @@ class Recognised:
         ]
 
     def product_in(self, launch: Launch) -> Product:
-        product, own = (
-            self.result.product,
-            {value: launch.value(x) for x, value in self.scalars.items()},
-        )
-        return replace(
-            product,
-            alpha=own.get(product.alpha, product.alpha),
-            beta=own.get(product.beta, product.beta),
-        )
+        product = self.result.product
+        own = {value: launch.value(x) for x, value in self.scalars.items()}
+        alpha, beta = (own.get(x, x) for x in (product.alpha, product.beta))
+        return replace(product, alpha=alpha, beta=beta)
 
 
 def _pointers(run: Run) -> dict[Field, Pointer]:
@@ -73,26 +70,13 @@ def _pointers(run: Run) -> dict[Field, Pointer]:
 
 
 def run_again(
-    runner: Runner,
-    launch: Launch,
-    before: list[Buffer],
-    pointers: list[Pointer],
-    k: int,
+    runner: Runner, launch: Launch, before: list[Buffer], pointers: list[Pointer], k: int,
     is_hard: bool,
-) -> tuple[Run, Values]:
-    """Inputs past the first two, such as a bias, are zeros."""
-    buffers, dtypes = cloned(before), tuple(x.dtype for x in pointers)
-    for which, x in reversed(list(enumerate(pointers))):
-        is_random = which < C or (which == C and not is_hard)
-        x.elements(buffers)[:] = (
-            random_values(x.length, dtypes, which, k, is_hard, 0) if is_random else 0
-        )
-        x.flags(buffers)[:] = Flag.INITIALISED
-    a, b, old = (x.elements(buffers).copy() for x in pointers[:3])
-    run = runner.run(launch, buffers)
-    return run, Values(
-        a, b, old, pointers[C].elements(buffers), pointers[C].has(Flag.WRITTEN, buffers)
-    )
+) -> tuple[Run, Values]:  # fmt: skip
+    filled = cloned(before)
+    fill(pointers, filled, k, is_hard)
+    run = runner.run(launch, cloned(filled))
+    return run, values_in(pointers, filled, run.buffers)
 
 
 def _by_parameters(
@@ -104,16 +88,10 @@ def _by_parameters(
             values = {role: int(launch.value(x)) for x, role in convention.numbers}
             m, k, n = (values.get(x, 0) for x in "MKN")
             size = convention.allowed(Size(m, k, n, values.get("batch", 1)))
-            for units in (
-                (1, 1, 1),
-                [x.itemsize for x in plain.dtypes],
-            ):  # A pitch may be in bytes.
-                a, b, c = (
-                    values.get(name, 0) // unit for name, unit in zip(PITCHES, units, strict=True)
-                )
-                yield replace(
-                    plain, size=size, pitches=(a, b, c), layout=convention.layout or plain.layout
-                )
+            layout, pitches = convention.layout or plain.layout, [values.get(x, 0) for x in PITCHES]
+            in_bytes = [x // y.itemsize for x, y in zip(pitches, plain.dtypes, strict=True)]
+            for a, b, c in (pitches, in_bytes):
+                yield replace(plain, size=size, pitches=(a, b, c), layout=layout)
 
 
 def _by_counts(plain: Product, numbers: set[int], counts: list[int]) -> Iterator[Product]:
@@ -123,7 +101,7 @@ def _by_counts(plain: Product, numbers: set[int], counts: list[int]) -> Iterator
     for m, k, n in [*itertools.product([*numbers, 1], repeat=3), *((x, x, x) for x in sides if x)]:
         sizes += [Size(m, k, n), Size(m, k, n, c // (m * n))]
     for size in sizes:
-        for shared in [(False, False), (False, True), (True, False)][: 3 if size.batch > 1 else 1]:
+        for shared in SHARINGS[: 3 if size.batch > 1 else 1]:
             yield replace(plain, size=size, shared=shared)
 
 
@@ -134,64 +112,46 @@ def _readings(
     launch, counts = run.launch, [x.length for x in pointers[:3]]
     touched = [np.flatnonzero(x.has(Flag.READ | Flag.WRITTEN, run.buffers)) for x in pointers[:3]]
     extents = [int(x[-1]) + 1 if len(x) else 0 for x in touched]
-    integers = (
-        x
-        for x in launch.kernel.signature.fields
-        if not x.is_pointer and x.dtype is not None and x.dtype.kind in "iu"
-    )
-    given = [int(launch.value(x)) for x in integers]
-    numbers = set(
-        [x for x in dict.fromkeys([*given, *constants.values()]) if x > 1][:_MOST_NUMBERS]
-    )
-    a, b, c = fields[:3]
-    plain = Product(
-        Size(1, 1, 1),
-        (a.name, b.name, c.name),
-        (pointers[A].dtype, pointers[B].dtype, pointers[C].dtype),
-    )
+    given = _integers(launch)
+    larger = [x for x in dict.fromkeys([*given, *constants.values()]) if x > 1]
+    numbers, (a, b, c) = set(larger[:_MOST_NUMBERS]), fields[:3]
+    dtypes = pointers[A].dtype, pointers[B].dtype, pointers[C].dtype
+    plain = Product(Size(1, 1, 1), (a.name, b.name, c.name), dtypes)
     named = list(_by_parameters(launch, plain, fields, constants))
-    ranked = {}
-    for product in (
-        *named,
-        *_by_counts(plain, numbers, counts),
-        *_by_counts(plain, numbers, extents),
-    ):
-        if (
-            min(product.size) > 0
-            and product.size.k > 1
-            and product not in ranked
-            and product.fits(counts)
-        ):
-            spans = [product.span(which) for which in (A, B, C)]
-            likeness = 2 * sum(map(int.__eq__, spans, counts)) + sum(
-                map(int.__eq__, spans, extents)
-            )
-            likeness += (
-                2 * (product in named[:1])
-                + (product in named)
-                + 2 * all(x in (*numbers, 1) for x in product.size)
-            )
-            ranked[product] = (
-                likeness - (product.size.batch > 1) * len(set(product.size[:3])) / 4,
-                spans == counts or (product in named[:1] and bool(given)),
-            )
-    return [(ranked[x][1], x) for x in sorted(ranked, key=lambda x: -ranked[x][0])[:_MOST_READINGS]]
+    guessed = *_by_counts(plain, numbers, counts), *_by_counts(plain, numbers, extents)
+    ranked = []
+    for x in dict.fromkeys([*named, *guessed]):
+        if min(x.size) > 0 and x.size.k > 1 and x.fits(counts):
+            spans, is_first = [x.span(which) for which in (A, B, C)], x in named[:1]
+            likeness = 2 * sum(map(int.__eq__, spans, counts))
+            likeness += sum(map(int.__eq__, spans, extents)) + 2 * is_first + (x in named)
+            likeness += 2 * all(y in (*numbers, 1) for y in x.size)
+            oddness = (x.size.batch > 1) * len(set(x.size[:3])) / 4
+            ranked.append((oddness - likeness, spans == counts or (is_first and bool(given)), x))
+    ranked.sort(key=lambda entry: entry[0])
+    return [(is_exact, x) for _, is_exact, x in ranked[:_MOST_READINGS]]
+
+
+def _integers(launch: Launch) -> list[int]:
+    return [int(launch.value(x)) for x in launch.kernel.signature.numbers if x.is_whole]
 
 
 def _is_plain(launch: Launch, product: Product, fields: tuple[Field, ...]) -> bool:
     """Whether nothing suggests that it is meant to be part of a product, or more than one."""
     m, k, n, batch = product.size
     explained = {*product.size, m * k, k * n, m * n, batch * m * n, *product.pitches} - {0}
-    explained |= {x * product.dtypes[A].itemsize for x in product.pitches if x} | set(
-        launch.threads
-    )
-    numbers = (
-        launch.value(x)
-        for x in launch.kernel.signature.fields
-        if not x.is_pointer and x.dtype is not None and x.dtype.kind in "iub"
-    )
-    is_fused = launch.kernel.executable.translation.opcodes & _NOT_OF_PRODUCTS or len(fields) > 3
-    return not is_fused and all(x in explained for x in numbers)
+    explained |= {x * product.dtypes[A].itemsize for x in product.pitches if x} | {*launch.threads}
+    is_fused = launch.kernel.translation.opcodes & _NOT_OF_PRODUCTS or len(fields) > 3
+    return not is_fused and explained.issuperset(_integers(launch))
+
+
+def _scalars(launch: Launch) -> dict[Field, float]:
+    """Values for what may be its alpha and its beta."""
+    numbers = launch.kernel.signature.numbers
+    fields = [x for x in numbers if not x.is_whole or x.name in ("alpha", "beta")]
+    fields.sort(key=lambda x: "beta" in x.name.lower())
+    values = (BETA,) if [x.name for x in fields] == ["beta"] else (ALPHA, BETA)
+    return dict(zip(fields, values, strict=False))
 
 
 def recognise(
@@ -205,62 +165,33 @@ def recognise(
     pointers = [found[x] for x in fields]
     if not (readings := _readings(run, fields, pointers, constants)):
         return None
-    floats = [
-        x
-        for x in launch.kernel.signature.fields
-        if not x.is_pointer
-        and x.dtype is not None
-        and (x.dtype.kind not in "iub" or x.name in ("alpha", "beta"))
-    ]
-    floats.sort(key=lambda x: "beta" in x.name.lower())
-    scalars: dict[Field, float] = dict(
-        zip(
-            floats, (BETA,) if [x.name for x in floats] == ["beta"] else (ALPHA, BETA), strict=False
-        )
-    )
+    scalars = _scalars(launch)
     again, values = run_again(runner, launch.given(scalars), before, pointers, 1, is_hard=False)
-    alphas = [ALPHA] if ALPHA in scalars.values() else [1]
-    reads_c = pointers[C].has(Flag.READ, again.buffers).any()
-    betas = (
-        [BETA, *[0] * (len(fields) > 3)]
-        if BETA in scalars.values()
-        else [int(reads_c), int(not reads_c)]
-    )
-    options = (
-        replace(laid, alpha=alpha, beta=beta)
-        for _, product in readings
-        for laid in dict.fromkeys([product, *product.relaid()])
-        for alpha, beta in itertools.product(alphas, betas)
-    )
+    alpha = ALPHA if ALPHA in scalars.values() else 1
+    beta = BETA if BETA in scalars.values() else None
+    reads_c = bool(pointers[C].has(Flag.READ, again.buffers).any())
+    betas = likely_betas(beta, len(fields) > 3, reads_c)
+    laid = (y for _, x in readings for y in dict.fromkeys([x, *x.relaid()]))
+    options = (replace(x, alpha=alpha, beta=beta) for x in laid for beta in betas)
     best, share = best_fit(options, values)
     if not best:
         return None
     result = Result(best, values, [again], pointers)
     if share == 1 and not result.wrong().any():
         return Recognised(fields, scalars, result, None)
-    likely = [
-        replace(x, alpha=alphas[0], beta=beta)
-        for is_exact, x in readings[:4]
-        if is_exact
-        for beta in betas
-    ]
+    exact = [x for is_exact, x in readings[:4] if is_exact]
+    likely = [replace(x, alpha=alpha, beta=beta) for x in exact for beta in betas]
     says_so = bool(_SAYS_PRODUCT.search(launch.kernel.name))
     for product in (x for x in [*[best] * (share > 0.25), *likely] if _is_plain(launch, x, fields)):
         result = Result(product, values, [again], pointers)
         mistake = result.named_mistake(result.wrong())
-        if (
-            mistake
-            and (says_so or mistake.kind not in ("elementwise", "wrong-product"))
-            and product.size.m * product.size.n > 1
-        ):
+        may_be_meant = not says_so and mistake and mistake.kind in ("elementwise", "wrong-product")
+        if mistake and not may_be_meant and product.size.m * product.size.n > 1:
             return Recognised(fields, scalars, result, mistake)
     product = best if share > 0.25 or not likely else likely[0]
     result = Result(product, values, [again], pointers)
     is_rectified = (values.after[values.written] >= 0).all() and product.dtypes[C].kind != "u"
-    if (
-        (share > 0.25 or (says_so and likely))
-        and _is_plain(launch, product, fields)
-        and not is_rectified
-    ):
+    is_meant = share > 0.25 or (says_so and likely)
+    if is_meant and _is_plain(launch, product, fields) and not is_rectified:
         return Recognised(fields, scalars, result, result.wrong_product(result.wrong()))
     return None

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import re
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from matmill.checker.building.kernels import Build, UserKernel
 from matmill.checker.launches import Launch
-from matmill.checker.log import Log
+from matmill.checker.log import Log, finding
 from matmill.checker.programs.memory import CallError, Memory
 from matmill.checker.programs.process import Process, Request
 from matmill.checker.report import ObstacleError
@@ -20,10 +19,11 @@ from matmill.runtime.emulator.translator.ptx import Line
 
 INVALID_VALUE, INVALID_CONFIGURATION = 1, 9
 
-#: By the function's name.
-CALLS: dict[str, Callable[..., int | None]] = {}
+#: Marks a call's parameter that has only the lower half of its register.
+Int32: TypeAlias = int
 
-LOW = 0xFFFFFFFF  # An argument comes as its whole register, so a 32-bit one must be masked.
+_Call = TypeVar("_Call", bound=Callable[..., int | None])
+_CALLS: dict[str, Callable[..., int | None]] = {}  # By the function's name.
 _SUFFIX = re.compile(r"(_v\d|_pt[sd][zs])+$")
 
 
@@ -57,35 +57,40 @@ class Runtime:
 
     def serve(self, request: Request) -> None:
         self._request, name = request, _SUFFIX.sub("", request.name)
-        if not (call := CALLS.get(name)):
-            raise ObstacleError(
-                f"{self.line}: cannot run {name}, which the emulator has no stand-in for"
-            )
+        if not (call := _CALLS.get(name)):
+            why = "which the emulator has no stand-in for"
+            raise ObstacleError(f"{self.line}: cannot run {name}, {why}")
+        _, *parameters = inspect.signature(call).parameters.values()
+        given = zip(parameters, request.arguments, strict=False)
         try:
-            result = call(self, *request.arguments[: len(inspect.signature(call).parameters) - 1])
+            result = call(self, *(x % 2**32 if y.annotation == "Int32" else x for y, x in given))
         except CallError as error:
             self.report(error)
             result = self.last_error = INVALID_VALUE
         self.process.answer(result or 0)
 
     def report(self, error: CallError) -> None:
-        x, (file, number) = error.finding, self.line or ("", None)
-        message = f"{_SUFFIX.sub('', self._request.name)} fails: {x.message}"
-        self.log.add(dataclasses.replace(x, message=message, file=file, line=number))
+        kind, why, *repair = error.args
+        message = f"{_SUFFIX.sub('', self._request.name)} fails: {why}"
+        self.log.add(finding(kind, self.line, message, *repair))
 
     def give(self, address: int, layout: str, *values: Any) -> None:
         """Through a pointer for results."""
-        content = struct.pack(layout, *values)
-        if not self.memory.nearest(address) and self.process.measure(address, len(content)) < len(
-            content
-        ):
+        content, found = struct.pack(layout, *values), self.memory.nearest(address)
+        if not found and self.process.measure(address, len(content)) < len(content):
             repair = "Pass the address of the variable that is to get the result, as in &pointer."
             raise CallError("bad-call", f"it cannot store its result at {address:#x}", repair)
-        if (found := self.memory.nearest(address)) and found.kind == "device":
+        if found and found.kind == "device":
             repair = "Allocate into a variable of the host's, and copy that to the device."
             raise CallError("bad-call", "it would store its result in the device's memory", repair)
         self.process.write(address, content)
 
 
-def call(*names: str) -> Callable[[Callable[..., int | None]], None]:
-    return lambda function: CALLS.update(dict.fromkeys(" ".join(names).split(), function))
+def call(*names: str) -> Callable[[_Call], _Call]:
+    """Each text may hold several names."""
+
+    def register(function: _Call) -> _Call:
+        _CALLS.update(dict.fromkeys(" ".join(names).split(), function))
+        return function
+
+    return register

@@ -63,22 +63,13 @@ def check_program(source: Source, settings: Settings, folder: Path, log: Log) ->
     if crashed := crash(process, runtime.memory, status, report):
         log.add(crashed)
     if not examiner.seen and not log.errors:
-        raise ObstacleError(
-            f"the program ended with status {status}, and launched no kernel: its arguments "
-            "go after --"
-        )
+        why = f"the program ended with status {status}, and launched no kernel"
+        raise ObstacleError(f"{why}: its arguments go after --")
     if status and not log.errors and examiner.is_whole:
         message = f"the program ends with status {status}, though no launch was at fault"
-        log.add(
-            finding(
-                "exit-status",
-                None,
-                message,
-                "Look at its host code: what it passes, and what it compares with.",
-            )
-        )
+        repair = "Look at its host code: what it passes, and what it compares with."
+        log.add(finding("exit-status", None, message, repair))
     if not examiner.is_whole:
-        log.checked(
-            "the program went on with a sample of its results, so its own verdict means nothing"
-        )
+        why = "the program went on with a sample of its results"
+        log.checked(f"{why}, so its own verdict means nothing")
     return list(examiner.seen.values())

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # A small Hopper card, so that modest products already take several waves of blocks.
 CARD = Gpu("emulator", (9, 0), 4, 227 << 10, 1 << 20, 5e10, 1e9)
+INSTALL = "in matmill's source folder, run pip install -e '.[check]'"
 
 
 def require_nvrtc() -> str:
@@ -26,7 +27,7 @@ def require_nvrtc() -> str:
 
         return compiler.version()
     except (ImportError, DeviceError):
-        remedy = "in matmill's source folder, run pip install -e '.[check]'"
+        remedy = INSTALL
         if sys.platform == "darwin":
             remedy = "NVIDIA has none for macOS, so use a Linux container (Arm will do)"
         raise DeviceError(f"the emulator needs NVRTC, NVIDIA's compiler: {remedy}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from enum import IntEnum, IntFlag
 
 from matmill.runtime.program import Constant
@@ -15,6 +16,7 @@ MOST_SITES = 1 << 16
 TRACE_LENGTH = 2048
 SHARED_STORAGE = 8  # Bytes for each byte of shared memory, with its flags and cells.
 COPIES_STORAGE = 6144  # For each thread.
+TENSOR_MAP = struct.Struct("6Q11I")  # In tensor_map.cuh.
 
 SPECIAL_REGISTERS = (
     *(

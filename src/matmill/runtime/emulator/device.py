@@ -6,18 +6,17 @@ import contextlib
 import ctypes
 import functools
 import os
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from matmill.errors import DeviceError
 from matmill.runtime.emulator import CARD, faults, machine
+from matmill.runtime.emulator.abi import TENSOR_MAP
 from matmill.runtime.emulator.executables import executable
 from matmill.runtime.emulator.machine import HOST_MEMORY, Buffer, Executable, Grid
 from matmill.runtime.emulator.translator.ptx import Line, UnsupportedError, parse
 from matmill.runtime.program import BUFFERS, CALL, Gemm, Kernel, Launch, Runner, TensorMap
 
-_TENSOR_MAP = struct.Struct("6Q11I")  # In tensor_map.cuh.
 _SWIZZLE_BYTES = 128
 
 
@@ -93,4 +92,4 @@ def _encoded(x: TensorMap, call: bytes) -> bytes:
     address, spare = CALL.unpack(call)[BUFFERS.index(x.buffer)] + x.offset, 5 - len(x.shape)
     strides = x.element_bytes, *x.strides, *[0] * spare
     ones = [1] * spare
-    return _TENSOR_MAP.pack(address, *strides, *x.shape, *ones, *x.box, *ones, _SWIZZLE_BYTES)
+    return TENSOR_MAP.pack(address, *strides, *x.shape, *ones, *x.box, *ones, _SWIZZLE_BYTES)

@@ -56,7 +56,9 @@ def byte_of(region: Buffer | Static, address: int) -> str:
 def describe(fault: Fault, place_of: Callable[[Buffer | Static, int], str] = byte_of) -> str:
     """A sentence without its line. `place_of` names an address in or near a region."""
     other, there = fault.other_thread, fault.other_site.line if fault.other_site else None
-    is_elsewhere = there and fault.site.line and there.file != fault.site.line.file
+    other_line = f"line {there.number}" if there else "another line"
+    if there and fault.site.line and there.file != fault.site.line.file:
+        other_line = os.path.basename(str(there))
     return f"{thread_name(fault.thread)} " + _PLAIN[fault.kind].format(
         instruction=fault.site.instruction,
         verb=fault.site.verb,
@@ -64,9 +66,5 @@ def describe(fault: Fault, place_of: Callable[[Buffer | Static, int], str] = byt
         place=place_of(fault.region, fault.address) if fault.region else "a variable",
         other=other and thread_name(other, with_block=other[1] != fault.thread[1]),
         other_verb=fault.other_site and fault.other_site.verb,
-        there=os.path.basename(str(there))
-        if is_elsewhere
-        else f"line {there.number}"
-        if there
-        else "another line",
+        there=other_line,
     )

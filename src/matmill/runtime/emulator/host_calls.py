@@ -93,9 +93,8 @@ class HostCalls:
             (value,) = layout.unpack(self._read(address - layout.size, layout.size))
             if letter == "p":
                 return hex(value)
-            value = (
-                self._string(value) if letter == "s" else value % 256 if letter == "c" else value
-            )
+            if letter in "sc":
+                value = self._string(value) if letter == "s" else value % 256
             return str(f"%{flags}{letter}" % value)
 
         return _CONVERSION.sub(converted, template)

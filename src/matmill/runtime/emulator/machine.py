@@ -9,7 +9,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ Dim3: TypeAlias = tuple[int, int, int]
 _FIELDS = """kernel thread_entry scheduler_entry parameters grid block cluster dynamic_bytes
     shared_bytes local_bytes stack_bytes poison clusters storage regions region_count sites faults
     trace step cluster_index clusters_done fault_count global_bytes lost_races site thread"""
-_FAULT_FIELDS = 11
+_FAULT_FIELDS = 10
 
 
 class _Launch(ctypes.Structure):
@@ -52,7 +52,7 @@ class Buffer:
     flags: NDArray[np.uint8] = field(default_factory=lambda: np.zeros(0, np.uint8))
 
     @classmethod
-    def new(cls, name: str, address: int, size: int, space: Space = Space.GLOBAL) -> Buffer:
+    def new(cls, name: str, address: int, size: int, space: Space = Space.GLOBAL) -> Self:
         """Of bytes that nothing has written. The runtime reads whole words."""
         storage = [np.zeros(size + 4, np.uint8)[:size] for _ in range(2)]
         return cls(name, address, size, space, *storage)
@@ -96,12 +96,11 @@ class Grid(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """The first of so many `times` at a pair of sites. A thread is given with its block."""
+    """The first of its kind at a pair of sites. A thread is given with its block."""
 
     kind: Kind
     site: Site
     other_site: Site | None
-    times: int
     thread: tuple[Dim3, Dim3]
     other_thread: tuple[Dim3, Dim3] | None
     address: int
@@ -166,17 +165,16 @@ def run(
     packed = bytearray(max((offset + size for offset, size in x.parameters), default=0))
     for (offset, size), argument in zip(x.parameters, grid.arguments, strict=True):
         packed[offset : offset + size] = argument[:size].ljust(size, b"\0")
-    parameters = Buffer.of(
-        Static("parameters", Space.READ_ONLY, PARAMETERS_ADDRESS, len(packed), 0, bytes(packed))
-    )
+    parameters = Buffer.new("parameters", PARAMETERS_ADDRESS, len(packed), Space.READ_ONLY)
+    parameters.bytes[:], parameters.flags[:] = np.frombuffer(packed, np.uint8), Flag.INITIALISED
     host_calls = HostCalls(x)
     dynamic = x.dynamic._replace(size=grid.dynamic_bytes)
     scratch = [Buffer.of(y) for y in host_calls.regions]
     everything: list[Buffer | Static] = [*buffers, parameters, *scratch, *x.statics, dynamic]
     regions = sorted(everything, key=lambda region: region.address)
-    table = np.array(list(map(_described, regions)), np.uint64)
+    # A site that has not run has the last region, which is empty.
+    table = np.array([*map(_described, regions), (0,) * 5], np.uint64)
     sites = np.full((len(x.sites) + 1, 2), (len(regions), 0), np.int64)
-    table = np.vstack([table, np.zeros((1, 5), np.uint64)])  # For the sites that have not run.
     faults = np.zeros((abi.MOST_FAULTS, _FAULT_FIELDS), np.int64)
     trace = np.zeros((32 * traces, abi.TRACE_LENGTH, 3), np.int64)
 
@@ -210,11 +208,9 @@ def run(
     for name, value in settings.items():
         setattr(launch, name, value)
 
-    stop, is_new = None, True
+    stop, is_new, state = None, True, ctypes.addressof(launch)
     try:
-        while (
-            pause := jit.call_runtime("resume", ctypes.addressof(launch), is_new)
-        ) < Pause.STOPPED:
+        while (pause := jit.call_runtime("resume", state, is_new)) < Pause.STOPPED:
             is_new = False
             if pause == Pause.CALLING:
                 host_calls.serve(x.sites[launch.site], launch.thread)
@@ -227,13 +223,11 @@ def run(
         stop = str(stopped), x.sites[launch.site], (special[:3], special[6:])
 
     def decoded(row: list[int]) -> Fault:
-        kind, site, other_site, count, thread, cluster, other, other_cluster, address, size, at = (
-            row
-        )
+        kind, site, other_site, thread, cluster, other, other_cluster, address, size, at = row
         if kind == Kind.TOO_MANY_MBARRIERS:
             raise UnsupportedError(f"over {abi.MOST_AGENTS} warps and mbarriers in a cluster")
         return Fault(
-            Kind(kind), x.sites[site], x.sites[other_site] if other_site >= 0 else None, count,
+            Kind(kind), x.sites[site], x.sites[other_site] if other_site >= 0 else None,
             _coordinates(grid, thread, cluster),
             _coordinates(grid, other, other_cluster) if other >= 0 else None,
             address % (1 << 64), size, regions[at] if 0 <= at < len(regions) else None,

@@ -18,7 +18,7 @@ struct Site {
 
 // The first of its kind at a pair of sites. Threads are numbered through their cluster.
 struct Fault {
-  int64 kind, site, other_site, count, thread, cluster, other_thread, other_cluster;
+  int64 kind, site, other_site, thread, cluster, other_thread, other_cluster;
   int64 address, size, region;
 };
 
@@ -171,7 +171,7 @@ __noinline__ void pause(Machine& m, int reason) {
   switch_stack(nullptr, &m.paused_stack, m.host_stack);
 }
 
-// Counts a fault. It returns the record if this is the first, for the caller to add details to.
+// Records a fault. It returns the record if this is the first, for the caller to add details to.
 __noinline__ Fault* report(Thread& t, int kind, int site, int other_site = -1) {
   Launch& launch = t.machine->launch;
   int64& index = launch.sites[site].fault;
@@ -183,12 +183,9 @@ __noinline__ Fault* report(Thread& t, int kind, int site, int other_site = -1) {
     NO_UNROLL
     for (index = 0; index < launch.fault_count && !is_it();) ++index;
   }
-  if (index == MOST_FAULTS) return nullptr;
-  Fault& fault = launch.faults[index];
-  if (index < launch.fault_count) return ++fault.count, nullptr;
-  ++launch.fault_count;
-  fault = {kind, site, other_site, 1, t.id, launch.cluster_index, -1, launch.cluster_index,
-           0,    0,    -1};
+  if (index == MOST_FAULTS || index < launch.fault_count) return nullptr;
+  Fault& fault = launch.faults[launch.fault_count++];
+  fault = {kind, site, other_site, t.id, launch.cluster_index, -1, launch.cluster_index, 0, 0, -1};
   return &fault;
 }
 

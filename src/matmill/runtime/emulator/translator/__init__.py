@@ -17,13 +17,7 @@ from matmill.runtime.emulator.translator.layout import (
     module_variables,
     parameter_offsets,
 )
-from matmill.runtime.emulator.translator.ptx import (
-    NAME,
-    Function,
-    Instruction,
-    Module,
-    UnsupportedError,
-)
+from matmill.runtime.emulator.translator.ptx import NAME, Function, Module, UnsupportedError
 from matmill.runtime.emulator.translator.writer import RUNTIME_PREFIX, Site, Unit
 
 __all__ = ["Translation", "barriers", "memory", "tensor_cores", "translate", "translate_runtime"]
@@ -31,7 +25,7 @@ __all__ = ["Translation", "barriers", "memory", "tensor_cores", "translate", "tr
 # A fiber's stack is no place for the system's probes, and its top has no red zone.
 _ATTRIBUTES = 'attributes #0 = { nounwind noredzone "no-stack-arg-probe" }'
 _RUNTIME_STACK_BYTES = 16 << 10
-_MOST_LOCAL_BYTES = 512 << 10  # As on a GPU.
+_MOST_LOCAL_KIB = 512  # As on a GPU.
 
 
 @dataclass
@@ -61,11 +55,9 @@ def translate(
 ) -> tuple[str, Translation]:
     """`frames` come with a build for debugging, where a register may be read while unset."""
     functions = _reachable(module, name)
-    if any(sum(y.size for y in x.variables.values()) > _MOST_LOCAL_BYTES for x in functions):
-        raise UnsupportedError(
-            f"a function with over {_MOST_LOCAL_BYTES >> 10} KiB of local memory"
-        )
-    body = [y for x in functions for y in x.body if isinstance(y, Instruction)]
+    if any(sum(y.size for y in x.variables.values()) > _MOST_LOCAL_KIB << 10 for x in functions):
+        raise UnsupportedError(f"a function with over {_MOST_LOCAL_KIB} KiB of local memory")
+    body = [y for x in functions for y in x.instructions]
     named = {word for x in body for y in x.operands for word in NAME.findall(y)}
     opcodes = {x.opcode for x in body}
     shared = [x for x in module.variables.values() if x.space == "shared" and x.name in named]
@@ -95,9 +87,8 @@ def translate_runtime(module: Module, provided: list[str]) -> str:
     unit.declarations |= {RUNTIME_PREFIX + name: "" for name in provided}
     for name, x in module_variables(module).items():  # Tables that the compiler has made.
         content = "".join(f"\\{byte:02X}" for byte in x.initial.ljust(x.size, b"\0"))
-        unit.declarations[name] = (
-            f'@"{name}" = private constant [{x.size} x i8] c"{content}", align 16'
-        )
+        constant = f'private constant [{x.size} x i8] c"{content}", align 16'
+        unit.declarations[name] = f'@"{name}" = {constant}'
     for name in module.functions:
         symbol_of(unit, name, None)
     return _translate_all(unit)
@@ -116,7 +107,7 @@ def _reachable(module: Module, kernel: str) -> list[Function]:
     waiting = {kernel}
     while waiting:
         name = waiting.pop()
-        own = [x for x in module.functions[name].body if isinstance(x, Instruction)]
+        own = module.functions[name].instructions
         called = {y for x in own if x.opcode == "call" for y in x.operands}
         calls[name] = called & module.functions.keys()
         waiting |= calls[name] - calls.keys()

@@ -95,9 +95,8 @@ def _reduce(w: Writer, x: Instruction) -> None:
     if value.kind == "f":
         raise UnsupportedError
     operation = REDUCTIONS.index(x.among(*REDUCTIONS))
-    w.write(
-        x.operands[0], w.runtime("reduce", w.site(x.name), mask, value, operation, returns=True)
-    )
+    total = w.runtime("reduce", w.site(x.name), mask, value, operation, returns=True)
+    w.write(x.operands[0], total)
 
 
 @rule("activemask")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from matmill.runtime.emulator.translator.flow import registers_of
-from matmill.runtime.emulator.translator.ir import Value
+from matmill.runtime.emulator.translator.ir import Value, type_of
 from matmill.runtime.emulator.translator.ptx import (
     Function,
     Instruction,
@@ -20,8 +20,7 @@ UNSUPPORTED = "cannot run"  # The verb of a site that the emulator has no rule f
 
 def symbol_of(unit: Unit, name: str, caller: Line | None) -> str:
     """A library's function is translated for each line that calls it, to report that line."""
-    lines = (x.line for x in unit.module.functions[name].body if isinstance(x, Instruction))
-    own = next(filter(None, lines), None)
+    own = unit.module.functions[name].line
     key = name, None if own and unit.is_users(own.file) else caller
     suffix = f".{len(unit.symbols)}" if key[1] else ""
     symbol = unit.symbols.setdefault(key, f"{unit.prefix}{name}{suffix}")
@@ -39,9 +38,7 @@ def translate_function(unit: Unit, function: Function, caller: Line | None) -> s
     code.lines.append(f"{w.carry} = alloca i1")
     for name in sorted(w.stored):
         declared = function.registers[name]
-        code.lines.append(
-            f'%"{name}" = alloca {code.constant(0, bits_of(declared), kind_of(declared)).type}'
-        )
+        code.lines.append(f'%"{name}" = alloca {type_of(bits_of(declared), kind_of(declared))}')
     for name, x in w.variables.items():
         if name not in w.own_parameters and (x.space == "param" or not unit.layout):
             code.lines.append(f'%"{name}" = alloca [{x.size} x i8], align {max(x.alignment, 8)}')
@@ -70,7 +67,7 @@ def translate_function(unit: Unit, function: Function, caller: Line | None) -> s
 
 def _copy_to_frame(w: Writer, x: Variable) -> None:
     """A parameter whose address is taken needs a place that the runtime knows."""
-    moves = (y for y in w.function.body if isinstance(y, Instruction) and y.opcode == "mov")
+    moves = (y for y in w.function.instructions if y.opcode == "mov")
     if w.unit.layout and any(y.operands[1] == x.name for y in moves):
         step, site = min(x.alignment, 8), w.site("st.local", "writes")
         for offset in range(0, x.size, step):
@@ -142,9 +139,8 @@ def _switch(w: Writer, x: Instruction) -> None:
     targets = body[body.index(x.operands[1]) + 1]
     assert isinstance(targets, Instruction)
     cases = " ".join(f'i32 {i}, label %"{label}"' for i, label in enumerate(targets.operands))
-    w.code.end(
-        f'switch {w.read(x.operands[0], "u32").typed}, label %"{targets.operands[0]}" [{cases}]'
-    )
+    index, default = w.read(x.operands[0], "u32"), targets.operands[0]
+    w.code.end(f'switch {index.typed}, label %"{default}" [{cases}]')
 
 
 @rule("call")
@@ -153,9 +149,8 @@ def _call(w: Writer, x: Instruction) -> None:
     name, *rest = x.operands[has_result:]
     if name in w.function.registers:
         raise UnsupportedError("a call through a pointer")
-    arguments = [
-        code.load(f'%"{y}"', 8 * w.variables[y].size) for y in items_of((rest or ["()"])[0])
-    ]
+    passed = items_of(rest[0]) if rest else []
+    arguments = [code.load(f'%"{y}"', 8 * w.variables[y].size) for y in passed]
     result = items_of(x.operands[0])[0] if has_result else None
     bits = 8 * w.variables[result].size if result else 0
     if name in unit.module.functions:

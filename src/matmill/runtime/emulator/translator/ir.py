@@ -10,6 +10,10 @@ _FLOATS = {32: "float", 64: "double"}
 _ORDERS = ("lt", "le", "gt", "ge")
 
 
+def type_of(bits: int, kind: str) -> str:
+    return _FLOATS[bits] if kind == "f" else f"i{bits}"
+
+
 class Code:
     """One function's instructions."""
 
@@ -35,7 +39,7 @@ class Code:
 
     def call(self, name: str, arguments: list[Value], bits: int = 0, kind: str = "u") -> Value:
         """With no `bits`, it returns nothing."""
-        result = Value(self, "", bits, kind).type if bits else "void"
+        result = type_of(bits, kind) if bits else "void"
         if name not in self._declarations:
             types = ", ".join(x.type for x in arguments)
             self._declarations[name] = f'declare {result} @"{name}"({types})'
@@ -46,18 +50,15 @@ class Code:
         return self.constant(0, 64)
 
     def load(self, pointer: str, bits: int, kind: str = "u") -> Value:
-        name = _FLOATS[bits] if kind == "f" else f"i{bits}"
-        return self.value(f"load {name}, ptr {pointer}, align 1", bits, kind)
+        return self.value(f"load {type_of(bits, kind)}, ptr {pointer}, align 1", bits, kind)
 
     def store(self, pointer: str, value: Value) -> None:
         self.lines.append(f"store {value.typed}, ptr {pointer}, align 1")
 
     def offset(self, pointer: str, size: int) -> str:
-        return (
-            self.value(f"getelementptr i8, ptr {pointer}, i64 {size}", 64, "u").text
-            if size
-            else pointer
-        )
+        if not size:
+            return pointer
+        return self.value(f"getelementptr i8, ptr {pointer}, i64 {size}", 64, "u").text
 
     def begin(self, label: str) -> None:
         """Starts a block, which the last one runs into."""
@@ -65,10 +66,8 @@ class Code:
 
     def branch(self, condition: Value, label: str) -> None:
         """Jumps, or else goes on."""
-        following = self.new_name()
-        self.lines.append(
-            f'br {condition.typed}, label %"{label}", label %{following}\n{following}:'
-        )
+        after = self.new_name()
+        self.lines.append(f'br {condition.typed}, label %"{label}", label %{after}\n{after}:')
 
     def end(self, terminator: str) -> None:
         self.lines.append(f"{terminator}\n{self.new_name()}:")
@@ -84,7 +83,7 @@ class Value:
 
     @property
     def type(self) -> str:
-        return _FLOATS[self.bits] if self.kind == "f" else f"i{self.bits}"
+        return type_of(self.bits, self.kind)
 
     @property
     def typed(self) -> str:
@@ -98,8 +97,7 @@ class Value:
         return self.code.constant(other, self.bits, self.kind)
 
     def cast(self, instruction: str, bits: int, kind: str) -> Value:
-        target = _FLOATS[bits] if kind == "f" else f"i{bits}"
-        return self.code.value(f"{instruction} {self.typed} to {target}", bits, kind)
+        return self.code.value(f"{instruction} {self.typed} to {type_of(bits, kind)}", bits, kind)
 
     def view(self, kind: str) -> Value:
         """The same bits."""

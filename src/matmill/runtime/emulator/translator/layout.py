@@ -22,6 +22,8 @@ Frames: TypeAlias = Mapping[str, Sequence[tuple[int, int, str]]]
 
 PARAMETERS_ADDRESS = Space.READ_ONLY.window
 _GLOBAL_VARIABLES = len(Space) << WINDOW_SHIFT
+# In an initial value. A byte of one is written as its mask, as in 0xFF00(generic(name)+4).
+_ADDRESS = re.compile(r"(?:(0x\w+)\()?(?:generic\()?([A-Za-z_$][\w$]*)\)?(\+\d+)?\)?")
 _APART = 1 << 32
 _SHARED_APART = 1 << 20  # Its addresses have 28 bits.
 _RESERVED_SHARED = 1024
@@ -51,11 +53,7 @@ def module_variables(module: Module) -> dict[str, Static]:
     def initial(x: Variable) -> bytes:
         size, values = bits_of(x.type) // 8, []
         for item in x.initial.replace(" ", "").split(",") if x.initial else ():
-            # A byte of an address is written as its mask, as in 0xFF00(generic(name)+4).
-            found = re.fullmatch(
-                r"(?:(0x\w+)\()?(?:generic\()?([A-Za-z_$][\w$]*)\)?(\+\d+)?\)?", item
-            )
-            if found:
+            if found := _ADDRESS.fullmatch(item):
                 mask, address = int(found[1] or "0x1", 16), addresses.get(found[2], 0)
                 values.append((address + int(found[3] or 0)) // (mask & -mask) % (1 << 8 * size))
             else:

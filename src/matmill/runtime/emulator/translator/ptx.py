@@ -87,6 +87,14 @@ class Function:
     variables: dict[str, Variable] = field(default_factory=dict)  # Local, and calls' parameters.
     body: list[Instruction | str] = field(default_factory=list)  # A string is a label.
 
+    @property
+    def instructions(self) -> Iterator[Instruction]:
+        return (x for x in self.body if isinstance(x, Instruction))
+
+    @property
+    def line(self) -> Line | None:
+        return next((x.line for x in self.instructions if x.line), None)
+
 
 @dataclass
 class Module:
@@ -209,7 +217,7 @@ def _parse_body(
             home[name] = variable._replace(name=name)
         elif statement and not statement.startswith((".pragma", ".callprototype")):
             body.append(_instruction(statement, line))
-    jumps = (x for x in body if isinstance(x, Instruction) and x.opcode in ("bra", "branchtargets"))
+    jumps = (x for x in function.instructions if x.opcode in ("bra", "branchtargets"))
     if unknown := {y for x in jumps for y in x.operands} - {x for x in body if isinstance(x, str)}:
         raise UnsupportedError(f"a jump to {min(unknown)}")
     return position

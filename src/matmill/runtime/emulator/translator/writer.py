@@ -128,9 +128,8 @@ class Writer:
     def special(self, name: str) -> Value:
         self.unit.special.add(name)
         if name in SPECIAL_REGISTERS:
-            return self.code.load(
-                self.code.offset("%.registers", 8 * SPECIAL_REGISTERS.index(name)), 64
-            )
+            offset = 8 * SPECIAL_REGISTERS.index(name)
+            return self.code.load(self.code.offset("%.registers", offset), 64)
         if name.startswith("lanemask_"):
             own = self.code.constant(1, 64) << self.special("laneid")
             below = own * 2 - 1 if name.endswith(("le", "gt")) else own - 1
@@ -146,10 +145,8 @@ class Writer:
         if name in self.own_parameters:
             address = PARAMETERS_ADDRESS + self.own_parameters[name][0]
         elif name in self.variables and layout:
-            address, offset = (
-                layout.local_address(self.function.name, self.variables[name], offset),
-                0,
-            )
+            address = layout.local_address(self.function.name, self.variables[name], offset)
+            return self.code.constant(address, 64)
         elif not layout:
             sigil = "%" if name in self.variables else "@"
             return self.code.value(f'ptrtoint ptr {sigil}"{name}" to i64', 64, "u") + offset
