@@ -42,7 +42,10 @@ def by_whole_tiles(a, b):
         (lambda a, b: (a.astype("f") @ b.astype("f")).astype("i4"), "int32", "narrow-sum",
             "in a float"),
         (lambda a, b: a.astype("f2").astype("f") @ b, None, "precision", "narrower type"),
-        (lambda a, b: a.sum(), None, "wrong-shape", "has shape"),
+        (lambda a, b: a.sum(), None, "wrong-shape", "the product is float32 (64, 96)"),
+        (lambda a, b: (a @ b).astype(int), None, "wrong-shape", "it returns int64"),
+        (lambda a, b: a @ b + range(int(a.max() % 1 == 0))[0], None, "exception", "test the sums"),
+        (lambda a, b: a @ b * (np.arange(len(a)) < 1024)[:, None], None, "wrong-product", "1030×"),
     ],
 )  # fmt: skip
 def test_a_fault_is_named(function, dtype, kind, words):

@@ -16,6 +16,12 @@ pytestmark = pytest.mark.emulator
 WHOLE, READ = "__syncthreads();  // The tiles", "__syncthreads();  // All have"
 SQUARE = "int M, int N, int K) {", "int N) { const int M = N, K = N;"
 HALVES = "#define", "#include <cuda_fp16.h>\n#define", "float", "half", ": 0;", ": half(0);"
+STORE = "C[row * ldc + col] = alpha"
+STRIDED = (
+    "int K) {",
+    """int K, int batch, int strideA, int strideB, int strideC) {
+    A += blockIdx.z * strideA, B += blockIdx.z * strideB, C += blockIdx.z * strideC;""",
+)
 FAULTS = {
     "no barrier after the loads": (("tiled", WHOLE, "//"), "race", "sum +=",
         "between lines 12 and 16"),
@@ -56,6 +62,14 @@ FAULTS = {
     ),
     "no leading dimension": (("naive", "row * lda", "row * K"), "wrong-stride", "sum +=",
         "gaps between the rows"),
+    "another's leading dimension": (("naive", "k * ldb", "k * ldc"), "out-of-bounds", "sum +=",
+        "gaps between the rows"),
+    "no stride": (("tiled", *STRIDED, "z * strideA", "z * M * K"), "wrong-product", "sum +=",
+        "or the matrices"),
+    "no alpha where beta is 0": (
+        ("naive", STORE, f"if (beta == 0) C[row * ldc + col] = sum; else {STORE}"),
+        "wrong-scale", "beta == 0", "with beta = 0",
+    ),
     "no beta": (("naive", "beta * C", "C"), "wrong-scale", "C[row", "should be 3 times"),
     "the transpose": (("tiled", *SQUARE, "C[row * N + col]", "C[col * N + row]"), "transposed",
         "C[col", "transpose"),
@@ -114,6 +128,10 @@ RIGHT = {
         "A += z * M * K, B += z * K * N, C += z * M * N;"),
         {}, "3 of 32×64×48",
     ),
+    "a strided batch, with B transposed": (
+        ("tiled", *STRIDED, "(first + y) * N + col", "col * K + first + y"), {}, "B column-major"),
+    "no gaps, by an assertion": (("naive", "float sum", "assert(lda == K); float sum"), {},
+        "row-major"),
     "fixed sizes": (("tiled", ", int M, int N, int K", "", "#define",
         "const int M = 24, N = 40, K = 56;\n#define"), {}, "24×56×40"),
     "only the claimed size": (("tiled", "row < M && ", ""), {"size": ["32x7x5", (16, 16, 16)]},
@@ -189,6 +207,19 @@ def test_a_host_function_may_copy_for_itself_and_refuse_sizes(tmp_path):
     report = check_text(changed("tiled") + function, tmp_path)
     assert report, report
     assert "refused-size" in [x.kind for x in report.findings]
+
+
+@needs_host_code
+def test_a_block_that_grows_with_the_matrix_and_a_kernel_that_nothing_launches(tmp_path):
+    function = """
+        __global__ void spare(float* x) { x[-1] = 0; }
+        auto solve(const float* a, const float* b, float* c, int m, int n, int k) -> void {
+          naive<<<dim3(1, m), n>>>(m, n, k, 1, a, k, b, n, 0, c, n);
+        }
+    """
+    report = check_text(changed("naive", " + beta * C[row * ldc + col]", "") + function, tmp_path)
+    assert_errors(report, ("illegal-launch", "<<<", "1,030 threads"))
+    assert report.checked[-1] == "not checked, since nothing launched them: spare"
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,12 @@ FAULTS = {
         ("cudaMalloc(&d_c", "cudaMallocManaged(&d_c", COPY_BACK, "", "c.back()", "d_c[0]"),
         "host-crash", "d_c[0]", "cudaDeviceSynchronize",
     ),
+    "a mistake with no name": (("B[k * N + col]", "B[k * N + row]"), "wrong-product", "sum +=",
+        "wrong on random values"),
+    "a guard that stops every thread": (
+        ("row >= M", "row >= 0", LAUNCH, f"cudaMemset(d_c, 0, 4 * m * n); {LAUNCH}"),
+        "never-written", "void multiply", "writes nothing",
+    ),
     "its own check": (("6 * k", "7 * k"), "exit-status", "", "status 1"),
 }  # fmt: skip
 
@@ -78,7 +84,7 @@ def test_input_arguments_streams_events_symbols_printf_and_cublas(tmp_path):
         cudaDeviceSynchronize();
         std::cout << argv[1] << " " << calls << " " << SHOUT << std::endl;
         const float one = 1, zero = 0;
-        cudaMemset(d_c, 0, 4 * m * n);
+        cudaMemset(d_c, 0, 4 * m * n), cudaMemset(nullptr, 0, 0);
         cublasSgemm(handle, CUBLAS_OP_N, CUBLAS_OP_N, n, m, k, &one, d_b, n, d_a, k, &zero, d_c, n);
     """  # noqa: E501
     before = """
@@ -112,17 +118,16 @@ def test_input_arguments_streams_events_symbols_printf_and_cublas(tmp_path):
 def test_what_is_no_plain_product_is_not_called_a_wrong_one(tmp_path):
     others = """
         __global__ void add(const float* a, const float* b, float* c, int n) { c[threadIdx.x] = a[threadIdx.x] + b[threadIdx.x]; }
-        __global__ void times(const float* a, const float* b, float* c, int n) { c[threadIdx.x] = a[threadIdx.x] * b[threadIdx.x]; }
+        __global__ void mul(const float* a, const float* b, float* c, int n) { c[threadIdx.x] += a[threadIdx.x] * b[threadIdx.x]; }
+        __global__ void poly_mul(const float* a, const float* b, float* c, int n) {
+          for (int i = 0; i <= threadIdx.x; i++) c[threadIdx.x] += a[i] * b[threadIdx.x - i];
+        }
         int main"""  # noqa: E501
-    launches = (
-        f"add<<<1, 400>>>(d_a, d_b, d_c, 400); times<<<1, 400>>>(d_a, d_b, d_c, 400); {LAUNCH}"
-    )
-    report = check_text(
-        changed("program", "int main", others, LAUNCH, launches, "] = sum", "] = fmaxf(sum, 0)"),
-        tmp_path,
-    )
+    launches = [f"{x}<<<1, 400>>>(d_a, d_b, d_c, 400);" for x in ("add", "mul", "poly_mul")]
+    rest = LAUNCH, "".join([*launches, LAUNCH]), "] = sum", "] = fmaxf(sum, 0)"
+    report = check_text(changed("program", "int main", others, *rest), tmp_path)
     assert_errors(report)
-    assert sum("not taken for a product" in line for line in report.checked) == 3
+    assert sum("not taken for a product" in line for line in report.checked) == 4
 
 
 def test_a_large_launch_is_sampled_and_says_so(tmp_path):

@@ -42,6 +42,7 @@ class UserKernel:
         self.name = self.signature.name
         self.line = build.module.functions[symbol].line
         self.most_dynamic_bytes: int | None = None  # If the program has asked for more than usual.
+        self.is_launched = False  # By the host's code.
 
     @functools.cached_property
     def executable(self) -> Executable:

@@ -73,7 +73,7 @@ class Source:
             if mark[0] == "}" and depth:
                 depth -= 1
                 name = re.search(r"(\w+)\s*\(", _ATTRIBUTE.sub("", head))
-                if not depth and name and re.search(r"\)[\w\s]*$", head):
+                if not depth and name and re.search(r"\)[\w\s]*(->[^()]*)?$", head):
                     first = start + len(head) - len(head.lstrip())
                     found.append(Definition(name[1], head, first, mark.end()))
             start = start if depth else mark.end()

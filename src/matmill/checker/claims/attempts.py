@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Protocol
 
 from matmill.checker.building.debug_info import Field, Signature
@@ -35,6 +36,16 @@ from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
 
 _BRIEF_SECONDS = 0.1
+_GAPS = 16, 32, 48  # Unequal, so that no operand's leading dimension serves for another's.
+
+
+class Mode(Enum):
+    """What a call is given. Each has the words that follow its size in a finding."""
+
+    PLAIN = ""
+    GAPS = ", with gaps between the rows or the matrices"
+    NO_BETA = ", with beta = 0"  # Many kernels have a branch for it.
+    HARD = ", on values that test the sums"
 
 
 @dataclass
@@ -129,20 +140,26 @@ class Operands:
     arguments: tuple[bytes, ...]
 
 
+def _spaced(product: Product, convention: Convention, gaps: tuple[int, int, int]) -> Product:
+    """With those of its leading dimensions and strides that the parameters give."""
+    a, b, c = ((product.pitch(x) + gaps[x]) * convention.gives(PITCHES[x]) for x in (A, B, C))
+    rows = replace(product, pitches=(a, b, c))
+    a, b, c = ((rows.matrix_stride(x) + gaps[x]) * convention.gives(STRIDES[x]) for x in (A, B, C))
+    return replace(rows, strides=(a, b, c))
+
+
 def make_operands(
-    callee: Callee, convention: Convention, size: Size, *, is_hard: bool = False, padding: int = 0
+    callee: Callee, convention: Convention, size: Size, mode: Mode = Mode.PLAIN
 ) -> Operands:
     within_limit(size)  # It may come from a macro.
     a, b, c = (x.dtype for x in convention.operands)
     assert a is not None and b is not None and c is not None  # noqa: PT018
     first, second, third = (x.name for x in convention.operands)
     product = Product(size, (first, second, third), (a, b, c), convention.layout or ROW_MAJOR)
-    x, y, z = (product.pitch(i) + padding if convention.gives(PITCHES[i]) else 0 for i in (A, B, C))
-    alpha, beta = (1, 0) if is_hard else (ALPHA, BETA)
-    product = replace(
-        product, pitches=(x, y, z),
-        alpha=alpha if convention.gives("alpha") else 1, beta=beta * convention.gives("beta"),
-    )  # fmt: skip
+    product = _spaced(product, convention, _GAPS if mode is Mode.GAPS else (0, 0, 0))
+    alpha, beta = {Mode.HARD: (1, 0), Mode.NO_BETA: (ALPHA, 0)}.get(mode, (ALPHA, BETA))
+    product = replace(product, alpha=alpha if convention.gives("alpha") else 1)
+    product = replace(product, beta=beta if convention.gives("beta") else 0)
     names = size.names | {"alpha": alpha, "beta": beta}
     for which in (A, B, C):
         names[PITCHES[which]] = product.pitch(which)
@@ -156,7 +173,7 @@ def make_operands(
             buffers.append(callee.buffer(each.name, count * each.dtype.itemsize))
             pointers.append(Pointer(buffers[-1].address, each.dtype, count))
             values[each] = buffers[-1].address
-    fill(pointers, buffers, size.k, is_hard)
+    fill(pointers, buffers, size.k, mode is Mode.HARD)
     arguments = packed(map(bytes, callee.signature.parameter_sizes), values)
     return Operands(product, buffers, pointers, arguments)
 
@@ -177,13 +194,11 @@ def attempt(
     convention: Convention,
     known: Product | None,
     size: Size,
-    *,
-    is_hard: bool = False,
-    padding: int = 0,
+    mode: Mode = Mode.PLAIN,
     is_brief: bool = False,
 ) -> Attempt:
     """`known` is the reading that earlier attempts have settled on."""
-    operands = make_operands(callee, convention, size, is_hard=is_hard, padding=padding)
+    operands = make_operands(callee, convention, size, mode)
     product, buffers, pointers = operands.product, operands.buffers, operands.pointers
     before = cloned(buffers)
     callee.runner.patience = _BRIEF_SECONDS if is_brief else Runner.patience
@@ -193,7 +208,7 @@ def attempt(
     # A host function's own stores leave no flags.
     values = values._replace(after=after, written=values.written | (after != values.before))
     if known:
-        beta = known.beta if not is_hard else 0
+        beta = 0 if mode in (Mode.HARD, Mode.NO_BETA) else known.beta
         options = [replace(product, layout=known.layout, shared=known.shared, beta=beta)]
     else:
         reads_c = bool(pointers[C].has(Flag.READ, buffers).any())
@@ -212,5 +227,5 @@ def attempt(
     return Attempt(result, share, faults, footprint, called.is_refused)
 
 
-#: Makes an attempt at a size, perhaps `is_hard`, `is_brief` or with `padding`.
+#: Makes an attempt at a size, perhaps in a `Mode`, and perhaps `is_brief`.
 Attempter = Callable[..., Attempt]

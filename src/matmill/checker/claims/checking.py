@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from matmill.checker.claims.attempts import Callee, attempt
-from matmill.checker.claims.conventions import PITCHES, conventions
+from matmill.checker.claims.attempts import Callee, Mode, attempt
+from matmill.checker.claims.conventions import PITCHES, STRIDES, conventions
 from matmill.checker.claims.kernels import BareKernel
 from matmill.checker.claims.probing import Guess, probe
 from matmill.checker.claims.sweep import Sweep
@@ -29,7 +29,8 @@ def check_claim(
             raise ValueError(f"{callee.signature.name} cannot take the size {size}, since {why}")
     described = f"{callee.signature.name}: taken for {product}"
     described += f", with {convention}" * bool(str(convention))
-    if isinstance(callee, BareKernel) and not (settings.block and settings.grid):
+    is_guessed = isinstance(callee, BareKernel) and not (settings.block and settings.grid)
+    if is_guessed:
         described += f"; launched as {callee}" + ", which is a guess" * (not first.passes)
     log.checked(described)
 
@@ -37,8 +38,9 @@ def check_claim(
     if first.passes and not settings.layout and (doubt := result.doubtful_layout(sizes_agree)):
         log.add(doubt)
     attempter = functools.partial(attempt, callee, convention, product)
-    has_pitches = any(map(convention.gives, PITCHES))
-    sweep = Sweep(log, attempter, convention.allowed, has_pitches, {product.size: first})
+    modes = [Mode.GAPS] * any(map(convention.gives, PITCHES + STRIDES))
+    modes += [Mode.NO_BETA] * convention.gives("beta")
+    sweep = Sweep(log, attempter, convention.allowed, modes, is_guessed, {product.size: first})
     right = sweep.run(product.size, settings.sizes)
     if right and product.beta == 1:
         message = f"it adds to {product.names[C]}, which its caller must clear first"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from matmill.arrays import as_dtype
-from matmill.checker.claims.attempts import Attempt
+from matmill.checker.claims.attempts import Attempt, Mode
 from matmill.checker.claims.probing import WHOLE_TILES
 from matmill.checker.claims.sweep import Sweep
 from matmill.checker.log import Log, finding
@@ -21,7 +21,7 @@ from matmill.checker.products.model import Array, Product, Values, best_fit, ran
 from matmill.checker.products.verdicts import Result
 from matmill.checker.report import Finding, ObstacleError
 from matmill.checker.settings import Size
-from matmill.dtypes import FLOAT32, is_device_dtype
+from matmill.dtypes import FLOAT32, DType, is_device_dtype, is_integer
 from matmill.runtime.emulator.translator.ptx import Line
 from matmill.verification.host import to_host
 
@@ -38,6 +38,12 @@ def _sent(array: Array, library: str) -> Any:
     return TORCH.from_numpy(array.copy()).to("cuda" if library == "torch-cuda" else "cpu")
 
 
+def _can_hold(result: DType, operand: DType) -> bool:
+    """The width is the function's own choice, but not the loss of fractions."""
+    is_real = is_device_dtype(result) and result.kind not in "cb"
+    return is_real and (is_integer(operand) or not is_integer(result))
+
+
 class _Function:
     def __init__(self, function: Callable[[Any, Any], Any], dtype: Any, library: str) -> None:
         self.function, self.dtype, self.library = function, dtype, library
@@ -51,8 +57,9 @@ class _Function:
             for i, (x, y) in enumerate(shapes)
         ]
 
-    def attempt(self, size: Size, *, is_hard: bool = False, is_brief: bool = False) -> Attempt:
+    def attempt(self, size: Size, mode: Mode = Mode.PLAIN, is_brief: bool = False) -> Attempt:
         """Twice on the same arrays, with new values in them for the second call."""
+        is_hard = mode is Mode.HARD
         earlier, operands = (self._operands(size, is_hard, seed) for seed in (1, 0))
         arrays, faults = [_sent(x, self.library) for x in earlier], list[Finding]()
         got, is_refused = np.zeros((size.m, size.n), self.dtype), False
@@ -69,14 +76,13 @@ class _Function:
             faults.append(finding("exception", line, f"it raises {type(error).__name__}: {error}"))
             is_refused = isinstance(error, AssertionError)
         else:
-            is_real = is_device_dtype(result.dtype) and result.dtype.kind != "c"
-            if result.shape == got.shape and is_real:
+            if result.shape == got.shape and _can_hold(result.dtype, self.dtype):
                 got = result
                 faults += self._changed_inputs(arrays, operands)
                 faults += self._staleness(operands, first, kept, got, is_hard)
             else:
-                returned = f"{result.dtype} {result.shape}"
-                message = f"it returns {returned}, and the product has shape {got.shape}"
+                returned, wanted = f"{result.dtype} {result.shape}", f"{self.dtype} {got.shape}"
+                message = f"it returns {returned}, and the product is {wanted}"
                 faults.append(finding("wrong-shape", self.line, message))
         written = np.full(got.size, not faults)
         a, b = (x.ravel() for x in operands)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from matmill.checker.claims.attempts import Attempt, Attempter
+from matmill.checker.claims.attempts import Attempt, Attempter, Mode
 from matmill.checker.faults import STRAY
 from matmill.checker.log import Log, note
 from matmill.checker.notes import speed_notes
@@ -23,9 +23,16 @@ _AWKWARD = (
     Size(1, 1, 1),
 )
 _LONG_K = 2048
-_PADDING = 16
+_TALL_AND_WIDE = Size(1030, 3, 2), Size(2, 3, 1030)  # Past the threads of any block.
 _QUICK = 1 << 20  # Multiplications.
 _SMALL = 1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129
+
+
+def _shortfall(attempt: Attempt) -> str:
+    runs = attempt.result.runs
+    if any(x.is_sampled for x in runs):
+        return " (a sample of its blocks)"
+    return " (too large for every race to be seen)" * any(x.outcome.lost_races for x in runs)
 
 
 @dataclass
@@ -35,7 +42,8 @@ class Sweep:
     log: Log
     attempter: Attempter
     allowed: Callable[[Size], Size]
-    has_pitches: bool = False
+    modes: Sequence[Mode] = ()  # Those beside the plain and the hard one that it can be called in.
+    is_launch_guessed: bool = False
     tried: dict[Size, Attempt] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -66,38 +74,44 @@ class Sweep:
             right = self._least_right(right)
             self.log.add(self._only_some_sizes(right, failing))
         elif failing or not right:
-            self._report((failing or sizes)[0])
+            size = (failing or sizes)[0]
+            self._report(size, self.at(size).errors())
         if right:
             sizes += self._harder(right, is_free=not asked, is_whole_tiles=bool(failing))
         self._conclude(sizes)
         return right
 
-    def _report(self, size: Size, where: str = "", attempt: Attempt | None = None) -> None:
-        errors = (attempt or self.at(size)).errors()
-        self.log.add(*(replace(x, message=f"{x.message} (at {size}{where})") for x in errors))
+    def _report(self, size: Size, errors: Iterable[Finding], mode: Mode = Mode.PLAIN) -> None:
+        self.log.add(*(replace(x, message=f"{x.message} (at {size}{mode.value})") for x in errors))
 
     def _harder(self, right: Size, is_free: bool, is_whole_tiles: bool) -> list[Size]:
-        """Gaps between rows, and values and a K that test the sums. Returns the new sizes."""
-        if self.has_pitches and not (padded := self.attempter(right, padding=_PADDING)).passes:
-            self._report(right, ", with gaps between the rows", padded)
+        """The other modes, and each size made long in turn. Returns the new sizes."""
+        for mode in self.modes:
+            if not ((other := self.attempter(right, mode)).passes or other.is_refused):
+                self._report(right, other.errors(), mode)
         start = right if is_whole_tiles else Size(9, 0, 11)
         long = self.allowed(start._replace(k=_LONG_K, batch=1))
         is_affordable = is_free and long.k == _LONG_K and long.multiplications < 1 << 24
-        if is_affordable and self.fails(long) and not is_whole_tiles:
-            self._report(long)
+        sizes = [long] * is_affordable
+        # A block that is only our guess may be meant to grow with the matrix.
+        if is_free and not (is_whole_tiles or self.is_launch_guessed):
+            sizes += [x for x in _TALL_AND_WIDE if self.allowed(x) == x]
+        for size in () if is_whole_tiles else filter(self.fails, sizes):
+            self._report(size, self.at(size).errors())
         hardest = long if is_affordable and self.at(long).passes else right
         # A few blocks show a narrow sum. But part of a split K looks like one too.
-        hard = self.attempter(hardest, is_hard=True, is_brief=True)
+        hard = self.attempter(hardest, Mode.HARD, is_brief=True)
         is_doubtful = hard.result.lost_precision() or not hard.written.any()
         if is_doubtful and any(run.is_sampled for run in hard.result.runs):
-            hard = self.attempter(hardest, is_hard=True)
-        if lost := hard.result.lost_precision():
-            self.log.add(replace(lost, message=f"{lost.message} (at {hardest})"))
+            hard = self.attempter(hardest, Mode.HARD)
+        if not hard.is_refused:
+            self._report(hardest, (x for x in hard.faults if x.is_error), Mode.HARD)
+        self._report(hardest, filter(None, [hard.result.lost_precision()]))
         attempt = self.at(right)
         self.log.add(*attempt.faults)
         for run in attempt.result.runs if self.log.errors == self._errors else ():
             self.log.add(*speed_notes(run, attempt.result.product.least_bytes))
-        return [long] * is_affordable
+        return sizes
 
     def _conclude(self, sizes: list[Size]) -> None:
         for size in sizes:
@@ -106,8 +120,7 @@ class Sweep:
                 why = attempt.faults[0].message if attempt.faults else "it exits"
                 message = f"it refuses some sizes, such as {size}: {why}"
                 self.log.add(note("refused-size", attempt.result.line_of(C), message))
-        sampled = [x for x in sizes if any(run.is_sampled for run in self.at(x).result.runs)]
-        listed = ", ".join(f"{x}{' (a sample of its blocks)' * (x in sampled)}" for x in sizes)
+        listed = ", ".join(f"{x}{_shortfall(self.at(x))}" for x in sizes)
         self.log.checked(f"sizes that ran, as M×K×N: {listed}")
 
     def _only_some_sizes(self, right: Size, failing: list[Size]) -> Finding:

@@ -65,6 +65,7 @@ class Product:
     shared: tuple[bool, bool] = SHARINGS[0]
     alpha: float = 1
     beta: float = 0
+    strides: tuple[int, int, int] = (0, 0, 0)  # Between matrices; 0 where they have no gaps.
 
     def shape(self, which: int) -> tuple[int, int]:
         m, k, n, _ = self.size
@@ -77,13 +78,14 @@ class Product:
         return self.pitches[which] or self._line_length(which)
 
     def matrix_stride(self, which: int) -> int:
-        return self.pitch(which) * self.shape(which)[self.layout[which]]
+        return self.strides[which] or self.pitch(which) * self.shape(which)[self.layout[which]]
 
     def span(self, which: int) -> int:
         """Elements, from the first to the last."""
         matrices = 1 if which != C and self.shared[which] else self.size.batch
-        gap = self.pitch(which) - self._line_length(which)
-        return matrices * self.matrix_stride(which) - gap
+        lines = self.shape(which)[self.layout[which]]
+        last = (matrices - 1) * self.matrix_stride(which) + (lines - 1) * self.pitch(which)
+        return last + self._line_length(which)
 
     def span_bytes(self, which: int) -> int:
         return self.span(which) * self.dtypes[which].itemsize

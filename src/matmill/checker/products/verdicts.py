@@ -71,6 +71,12 @@ class Result:
             return source_of(line.file).definition_of(target[1], line.number) or line
         return line
 
+    def has_sum_of_products(self) -> bool:
+        """Whether a line that ran reads like one."""
+        line = self.line_of("sum")
+        text = source_of(line.file).code_line(line.number) if line else ""
+        return all(x.search(text) for x in _SUMS)
+
     def as_finding(self, mistake: Mistake) -> Finding:
         return finding(mistake.kind, self.line_of(mistake.place), mistake.message, mistake.repair)
 

@@ -130,6 +130,7 @@ def _launch(
     r: Runtime, stub: int, blocks: int, deep: int, threads: int, thick: int, table: int, shared: int
 ) -> int:
     kernel, line, r.launch_line = r.kernels[stub], r.launch_line or r.line, None
+    kernel.is_launched = True
     sizes = [size for _, size in kernel.translation.parameters]
     addresses = struct.unpack(f"{len(sizes)}Q", r.process.read(table, 8 * len(sizes)))
     arguments = tuple(map(r.process.read, addresses, sizes))

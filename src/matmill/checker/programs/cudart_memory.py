@@ -145,6 +145,8 @@ def _symbol_address(r: Runtime, result: int, symbol: int) -> None:
 
 @call("cudaMemset cudaMemsetAsync")
 def _fill(r: Runtime, address: int, value: int, size: int) -> None:
+    if not size:
+        return
     found, part = r.memory.span(address, size, "destination")
     if not found:
         raise CallError("bad-copy", "its destination is the host's memory", "Use memset there.")

@@ -23,7 +23,7 @@ from matmill.checker.products.pointers import values_in
 from matmill.checker.products.verdicts import Result, speaks_of_other_layouts
 from matmill.checker.programs.cublas import Multiplier
 from matmill.checker.programs.memory import EVER_WRITTEN, IN_BYTES, Allocation, note_writes
-from matmill.checker.programs.recognition import Recognised, recognise, run_again
+from matmill.checker.programs.recognition import Recognised, idleness, recognise, run_again
 from matmill.checker.programs.results import Results, Unwritten
 from matmill.checker.programs.runtime import INVALID_CONFIGURATION, Runtime
 from matmill.checker.report import Finding
@@ -152,7 +152,7 @@ class Examiner:
         )
         found = seen.recognised = recognise(runner, run, before, self._source.constants)
         if not found:
-            log.add(*speed_notes(run) if not run.has_faults else ())
+            log.add(*filter(None, [idleness(run)]), *speed_notes(run) if not run.has_faults else ())
             return
         result, product, pointers = found.result, found.result.product, list(found.result.pointers)
         (again,), written = result.runs, product.view(C, result.values.written)

@@ -19,7 +19,7 @@ from matmill.checker.programs.examiner import ProgramStopped
 from matmill.checker.programs.memory import EVER_WRITTEN, note_writes
 from matmill.checker.programs.process import Process
 from matmill.checker.programs.runtime import INVALID_CONFIGURATION, Runtime
-from matmill.checker.programs.whole import build_program
+from matmill.checker.programs.whole import build_program, name_unlaunched
 from matmill.checker.settings import Settings, Size
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
@@ -145,3 +145,5 @@ def host_functions(
         function = HostFunction(debug_info.signature(base_name(name)), index, start, log)
         with contextlib.closing(function):
             yield function
+    if not settings.kernel:
+        name_unlaunched(builds, log)

@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from matmill.checker.building.debug_info import Field
-from matmill.checker.claims.conventions import PITCHES, conventions, operands_of
+from matmill.checker.building.source import base_name
+from matmill.checker.claims.conventions import PITCHES, conventions, operands_of, words_of
 from matmill.checker.launches import Launch, Run, Runner, cloned, holding
+from matmill.checker.log import finding
 from matmill.checker.products.model import (
     ALPHA,
     BETA,
@@ -34,6 +36,7 @@ from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
 
 _SAYS_PRODUCT = re.compile(r"mat(rix)?_?(mul|prod|vec)|gem[mv]|mul\w*mat|^mm", re.IGNORECASE)
+_MULTIPLIES = {"mul", "mult", "multiply", "multiplication"}  # Perhaps only element by element.
 _NOT_OF_PRODUCTS = {"ex2", "lg2", "tanh", "sqrt", "rsqrt", "sin", "cos", "rcp"}
 _MOST_READINGS, _MOST_NUMBERS = 24, 8
 
@@ -154,6 +157,30 @@ def _scalars(launch: Launch) -> dict[Field, float]:
     return dict(zip(fields, values, strict=False))
 
 
+def _says_it_multiplies(launch: Launch) -> bool:
+    return not _MULTIPLIES.isdisjoint(words_of(base_name(launch.kernel.name)))
+
+
+def _looks_like_one(result: Result) -> bool:
+    """By its name, a line of its source, and traffic far below a convolution's."""
+    (run,), (m, k, n, batch) = result.runs, result.product.size
+    most = 4 * batch * m * (k + 1) * n * max(x.itemsize for x in result.product.dtypes)
+    is_matrix = min(m, n) > 1 and run.outcome.global_bytes <= most
+    return is_matrix and _says_it_multiplies(run.launch) and result.has_sum_of_products()
+
+
+def idleness(run: Run) -> Finding | None:
+    """For a launch that is named as a product and is given one, but has no effect."""
+    launch = run.launch
+    is_named = _SAYS_PRODUCT.search(launch.kernel.name) or _says_it_multiplies(launch)
+    is_given = len(_pointers(run)) >= 3 and all(_integers(launch))
+    has_written = any((x.flags & Flag.WRITTEN).any() for x in run.buffers)
+    if not (is_named and is_given) or has_written or run.has_faults or run.is_sampled:
+        return None
+    repair = "Check the guard of the store, and the sizes that it is passed."
+    return finding("never-written", launch.kernel.line, f"{launch} writes nothing", repair)
+
+
 def recognise(
     runner: Runner, run: Run, before: list[Buffer], constants: Mapping[str, int]
 ) -> Recognised | None:
@@ -185,13 +212,15 @@ def recognise(
     for product in (x for x in [*[best] * (share > 0.25), *likely] if _is_plain(launch, x, fields)):
         result = Result(product, values, [again], pointers)
         mistake = result.named_mistake(result.wrong())
-        may_be_meant = not says_so and mistake and mistake.kind in ("elementwise", "wrong-product")
+        if mistake and mistake.kind == "elementwise" and not says_so:
+            return None
+        may_be_meant = mistake and mistake.kind == "wrong-product" and not says_so
         if mistake and not may_be_meant and product.size.m * product.size.n > 1:
             return Recognised(fields, scalars, result, mistake)
     product = best if share > 0.25 or not likely else likely[0]
     result = Result(product, values, [again], pointers)
     is_rectified = (values.after[values.written] >= 0).all() and product.dtypes[C].kind != "u"
-    is_meant = share > 0.25 or (says_so and likely)
+    is_meant = share > 0.25 or (likely and (says_so or _looks_like_one(result)))
     if is_meant and _is_plain(launch, product, fields) and not is_rectified:
         return Recognised(fields, scalars, result, result.wrong_product(result.wrong()))
     return None

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from pathlib import Path
 
-from matmill.checker.building.compilers import DeviceCode, with_nvcc
+from matmill.checker.building.compilers import DeviceCode, is_users, with_nvcc
 from matmill.checker.building.kernels import Build
 from matmill.checker.building.source import Source, source_of
 from matmill.checker.log import Log, finding
@@ -41,6 +41,13 @@ def build_program(
     return list(builds), link(objects, folder, may_lack=bool(epilogue))
 
 
+def name_unlaunched(builds: list[Build], log: Log) -> None:
+    kernels = [x for build in builds for x in build.kernels.values()]
+    own = {x.name for x in kernels if x.line and is_users(x.line.file)}
+    if names := sorted(own - {x.name for x in kernels if x.is_launched}):
+        log.checked(f"not checked, since nothing launched them: {', '.join(names)}")
+
+
 def check_program(source: Source, settings: Settings, folder: Path, log: Log) -> list[Seen]:
     """Returns its different launches."""
     builds, program = build_program(source, settings, folder)
@@ -65,6 +72,7 @@ def check_program(source: Source, settings: Settings, folder: Path, log: Log) ->
     if not examiner.seen and not log.errors:
         why = f"the program ended with status {status}, and launched no kernel"
         raise ObstacleError(f"{why}: its arguments go after --")
+    name_unlaunched(builds, log)
     if status and not log.errors and examiner.is_whole:
         message = f"the program ends with status {status}, though no launch was at fault"
         repair = "Look at its host code: what it passes, and what it compares with."
