@@ -132,6 +132,8 @@ RIGHT = {
         ("tiled", *STRIDED, "(first + y) * N + col", "col * K + first + y"), {}, "B column-major"),
     "no gaps, by an assertion": (("naive", "float sum", "assert(lda == K); float sum"), {},
         "row-major"),
+    "a bias": (("tiled", "float* C", "const float* shift, float* C", "= sum;",
+        "= sum + shift[col];"), {}, "C = A @ B"),
     "fixed sizes": (("tiled", ", int M, int N, int K", "", "#define",
         "const int M = 24, N = 40, K = 56;\n#define"), {}, "24×56×40"),
     "only the claimed size": (("tiled", "row < M && ", ""), {"size": ["32x7x5", (16, 16, 16)]},
@@ -233,6 +235,14 @@ def test_a_block_that_grows_with_the_matrix_and_a_kernel_that_nothing_launches(t
 def test_a_wrong_launch(grid, block, kind, words):
     report = matmill.check(KERNELS / "tiled.cu", block=block, grid=grid, size="40x8x70")
     assert_errors(report, (kind, "", words))
+
+
+def test_one_block_may_not_clear_what_others_add_to(tmp_path):
+    store = "{ if (!blockIdx.z) C[row * N + col] = 0;\natomicAdd(C + row * N + col, sum); }"
+    split = "first = 0", "first = blockIdx.z * TILE", "first += TILE", "first += 2 * TILE"
+    text = changed("tiled", *split, "C[row * N + col] = sum;", store)
+    report = check_text(text, tmp_path, block="16x16", grid="ceil(N/16),ceil(M/16),2")
+    assert_errors(report, ("race", "atomicAdd", "which writes it on line 19"))
 
 
 def test_notes_on_speed(tmp_path):

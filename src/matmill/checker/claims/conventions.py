@@ -65,14 +65,17 @@ def operands_of(pointers: list[Field], stated: Mapping[str, str]) -> list[Triple
     def playing(role: str, others: list[Field]) -> list[Field]:
         return [x for x in pointers if stated.get(x.name) == role] or others
 
-    def lateness(x: Field) -> tuple[bool, bool]:
-        return is_named(x, _RESULT), words_of(x.name) == ["b"] or is_named(x, _VECTOR)
+    def is_added(x: Field) -> bool:
+        return is_named(x, _RESULT) or "bias" in words_of(x.name)
+
+    def is_second(x: Field) -> bool:
+        return words_of(x.name) == ["b"] or is_named(x, _VECTOR)
 
     writable = [x for x in reversed(pointers) if not x.is_const and x.name not in stated]
     triples = []
     for c in playing("C", sorted(writable, key=lambda x: not is_named(x, _RESULT))):
-        inputs = sorted((x for x in pointers if x != c and x.name not in stated), key=lateness)
-        a = playing("A", inputs[:1])
+        inputs = sorted((x for x in pointers if x != c and x.name not in stated), key=is_added)
+        a = playing("A", sorted(inputs, key=lambda x: (is_added(x), is_second(x)))[:1])
         b = playing("B", [x for x in inputs if x not in a])
         if a and b:
             triples.append((a[0], b[0], c))

@@ -95,5 +95,8 @@ __forceinline__ void record_write(Thread& t, Cell& cell, Stamp now, uint32 since
     for (const Stamp read : cell.reads)
       if (conflicts(t, read, now, since)) report_race(t, read, now.site, address);
   }
+  // A later atomic does not race with this one, but may with the plain write that it replaces.
+  if (now.is_strong && !cell.write.is_strong && cell.write.time >= since)
+    cell.reads[1] = cell.write;
   cell.write = now;
 }
