@@ -172,6 +172,12 @@ def test_a_right_kernel_passes_and_is_told_what_it_was_taken_for(kernel, tmp_pat
     assert words in "\n".join(report.checked)
 
 
+def test_a_fault_does_not_hide_the_block_that_the_source_names(tmp_path):
+    report = check_text(changed(*FAULTS["a barrier in a branch"][0]), tmp_path)
+    assert "launched as --block 16x16" in report.checked[0]
+    assert "32×64×48" in report.checked[1]
+
+
 def test_the_vector_example():
     assert_errors(
         matmill.check(EXAMPLES / "vector_wrong.cu"),

@@ -20,6 +20,7 @@ from matmill.checker.products.pointers import values_in
 from matmill.checker.report import CompileError
 from matmill.checker.settings import Settings, Size, evaluate, evaluate_one
 from matmill.runtime.emulator import CARD
+from matmill.runtime.emulator.abi import Kind
 from matmill.runtime.emulator.machine import Buffer, Dim3
 
 SOUND = True, 4, 0  # The score of a block that writes, is right, and has no faults.
@@ -116,7 +117,9 @@ def first_block(
     values = values_in(pointers, before, run.buffers)
     product, share = best_fit(readings(operands.product, convention, len(pointers) > 3), values)
     written = (product or operands.product).view(C, values.written)
-    score = bool(written.any()), round(4 * share), -len({x.kind for x in run.outcome.faults})
+    # Too large a block strays. A count of other faults would favour one that is too small.
+    kinds = {x.kind for x in run.outcome.faults}
+    score = bool(written.any()), round(4 * share), -bool(kinds) - (Kind.OUT_OF_BOUNDS in kinds)
     score = HUNG if run.outcome.stop and run.outcome.stop[0] == HANGS else score
     _, rows, cols = (len(np.unique(x)) or 16 for x in np.nonzero(written))
     grids = _grids(callee, rows, cols, int(written.sum()) or 256, size, convention.gives("batch"))
