@@ -21,7 +21,7 @@ from matmill.checker.report import CompileError, NoProductError, ObstacleError
 from matmill.checker.settings import Settings, is_count
 
 
-def check_file(path: str, settings: Settings, folder: Path, log: Log) -> None:
+def check_source(path: str, settings: Settings, folder: Path, log: Log) -> None:
     source = source_of(path)
     wants_a_kernel = bool(settings.block or settings.grid or settings.shared)
     wants_a_claim = wants_a_kernel or settings.kernel or settings.sizes or settings.roles

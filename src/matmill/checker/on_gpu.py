@@ -112,6 +112,8 @@ def _time(launch: Launch, buffers: list[Buffer], result: Result, log: Log) -> No
     ours = arena.seconds(functools.partial(matmill.matmul, *arrays, **options))  # type: ignore[arg-type]
     problem = make_request(specs[A], specs[B], specs[C], DEFAULTS.cast_to(dtype)).problem()
     least = max(floors(problem, device.gpu, full_range=False))
-    own, ours_shown, floor = map(format_seconds, (theirs, ours, least))
-    verdict = f"on the {arena.model}, at {product.size}: {kernel.name} is right, and takes {own}"
-    log.checked(f"{verdict}; matmill takes {ours_shown}, and the floor is {floor}")
+    log.checked(
+        f"on the {arena.model}, at {product.size}: {kernel.name} is right, and takes "
+        f"{format_seconds(theirs)}; matmill takes {format_seconds(ours)}, and the floor is "
+        f"{format_seconds(least)}"
+    )

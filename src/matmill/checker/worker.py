@@ -32,9 +32,9 @@ def main(folder: Path) -> None:
     log = Log(path, send)
     try:
         require_nvrtc()
-        from matmill.checker.files import check_file
+        from matmill.checker.files import check_source
 
-        check_file(os.path.abspath(path), settings, folder, log)
+        check_source(os.path.abspath(path), settings, folder, log)
     except (CompileError, ValueError) as error:
         send("bad input", str(error))
     except UnsupportedError as error:

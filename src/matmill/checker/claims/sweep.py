@@ -98,20 +98,22 @@ class Sweep:
             sizes += [x for x in _TALL_AND_WIDE if self.allowed(x) == x]
         for size in () if is_whole_tiles else filter(self.fails, sizes):
             self._report(size, self.at(size).errors())
-        hardest = long if is_affordable and self.at(long).passes else right
-        # A few blocks show a narrow sum. But part of a split K looks like one too.
-        hard = self.attempter(hardest, Mode.HARD, is_brief=True)
-        is_doubtful = hard.result.lost_precision() or not hard.written.any()
-        if is_doubtful and any(run.is_sampled for run in hard.result.runs):
-            hard = self.attempter(hardest, Mode.HARD)
-        if not hard.is_refused:
-            self._report(hardest, (x for x in hard.faults if x.is_error), Mode.HARD)
-        self._report(hardest, filter(None, [hard.result.lost_precision()]))
+        self._test_sums(long if is_affordable and self.at(long).passes else right)
         attempt = self.at(right)
         self.log.add(*attempt.faults)
         for run in attempt.result.runs if self.log.errors == self._errors else ():
             self.log.add(*speed_notes(run, attempt.result.product.least_bytes))
         return sizes
+
+    def _test_sums(self, size: Size) -> None:
+        # A few blocks show a narrow sum. But part of a split K looks like one too.
+        hard = self.attempter(size, Mode.HARD, is_brief=True)
+        is_doubtful = hard.result.lost_precision() or not hard.written.any()
+        if is_doubtful and any(run.is_sampled for run in hard.result.runs):
+            hard = self.attempter(size, Mode.HARD)
+        if not hard.is_refused:
+            self._report(size, (x for x in hard.faults if x.is_error), Mode.HARD)
+        self._report(size, filter(None, [hard.result.lost_precision()]))
 
     def _conclude(self, sizes: list[Size]) -> None:
         for size in sizes:
