@@ -15,7 +15,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from matmill.checker.log import Log
 from matmill.checker.report import ObstacleError, Report
 from matmill.checker.settings import Settings, parse_settings
 
@@ -52,7 +51,9 @@ def check(
             file.write(text.encode())
             file.seek(0)
             return check_file(os.fspath(subject), parse_settings(**settings), stdin=file)
+    # These load the emulator, which for a file only the worker needs.
     from matmill.checker.claims.python_functions import check_function
+    from matmill.checker.log import Log
 
     if unknown := settings.keys() - {"size", "dtype", "library"}:
         takes = "a function takes size, dtype and library"

@@ -87,7 +87,8 @@ class Sweep:
     def _harder(self, right: Size, is_free: bool, is_whole_tiles: bool) -> list[Size]:
         """The other modes, and each size made long in turn. Returns the new sizes."""
         for mode in self.modes:
-            if not ((other := self.attempter(right, mode)).passes or other.is_refused):
+            other = self._briefly(right, mode, lambda x: not x.passes)
+            if not (other.passes or other.is_refused):
                 self._report(right, other.errors(), mode)
         start = right if is_whole_tiles else Size(9, 0, 11)
         long = self.allowed(start._replace(k=_LONG_K, batch=1))
@@ -105,12 +106,16 @@ class Sweep:
             self.log.add(*speed_notes(run, attempt.result.product.least_bytes))
         return sizes
 
+    def _briefly(self, size: Size, mode: Mode, seems_wrong: Callable[[Attempt], object]) -> Attempt:
+        """A few blocks show a mode's faults. But part of a split K looks like one too."""
+        attempt = self.attempter(size, mode, is_brief=True)
+        is_sampled = any(run.is_sampled for run in attempt.result.runs)
+        if is_sampled and (seems_wrong(attempt) or not attempt.written.any()):
+            return self.attempter(size, mode)
+        return attempt
+
     def _test_sums(self, size: Size) -> None:
-        # A few blocks show a narrow sum. But part of a split K looks like one too.
-        hard = self.attempter(size, Mode.HARD, is_brief=True)
-        is_doubtful = hard.result.lost_precision() or not hard.written.any()
-        if is_doubtful and any(run.is_sampled for run in hard.result.runs):
-            hard = self.attempter(size, Mode.HARD)
+        hard = self._briefly(size, Mode.HARD, lambda x: x.result.lost_precision())
         if not hard.is_refused:
             self._report(size, (x for x in hard.faults if x.is_error), Mode.HARD)
         self._report(size, filter(None, [hard.result.lost_precision()]))
