@@ -16,6 +16,12 @@ pytestmark = pytest.mark.emulator
 WHOLE, READ = "__syncthreads();  // The tiles", "__syncthreads();  // All have"
 SQUARE = "int M, int N, int K) {", "int N) { const int M = N, K = N;"
 HALVES = "#define", "#include <cuda_fp16.h>\n#define", "float", "half", ": 0;", ": half(0);"
+STORE = "C[row * ldc + col] = alpha"
+STRIDED = (
+    "int K) {",
+    """int K, int batch, int strideA, int strideB, int strideC) {
+    A += blockIdx.z * strideA, B += blockIdx.z * strideB, C += blockIdx.z * strideC;""",
+)
 FAULTS = {
     "no barrier after the loads": (("tiled", WHOLE, "//"), "race", "sum +=",
         "between lines 12 and 16"),
@@ -56,6 +62,14 @@ FAULTS = {
     ),
     "no leading dimension": (("naive", "row * lda", "row * K"), "wrong-stride", "sum +=",
         "gaps between the rows"),
+    "another's leading dimension": (("naive", "k * ldb", "k * ldc"), "out-of-bounds", "sum +=",
+        "gaps between the rows"),
+    "no stride": (("tiled", *STRIDED, "z * strideA", "z * M * K"), "wrong-product", "sum +=",
+        "or the matrices"),
+    "no alpha where beta is 0": (
+        ("naive", STORE, f"if (beta == 0) C[row * ldc + col] = sum; else {STORE}"),
+        "wrong-scale", "beta == 0", "with beta = 0",
+    ),
     "no beta": (("naive", "beta * C", "C"), "wrong-scale", "C[row", "should be 3 times"),
     "the transpose": (("tiled", *SQUARE, "C[row * N + col]", "C[col * N + row]"), "transposed",
         "C[col", "transpose"),
@@ -114,6 +128,12 @@ RIGHT = {
         "A += z * M * K, B += z * K * N, C += z * M * N;"),
         {}, "3 of 32×64×48",
     ),
+    "a strided batch, with B transposed": (
+        ("tiled", *STRIDED, "(first + y) * N + col", "col * K + first + y"), {}, "B column-major"),
+    "no gaps, by an assertion": (("naive", "float sum", "assert(lda == K); float sum"), {},
+        "row-major"),
+    "a bias": (("tiled", "float* C", "const float* shift, float* C", "= sum;",
+        "= sum + shift[col];"), {}, "C = A @ B"),
     "fixed sizes": (("tiled", ", int M, int N, int K", "", "#define",
         "const int M = 24, N = 40, K = 56;\n#define"), {}, "24×56×40"),
     "only the claimed size": (("tiled", "row < M && ", ""), {"size": ["32x7x5", (16, 16, 16)]},
@@ -150,6 +170,12 @@ def test_a_right_kernel_passes_and_is_told_what_it_was_taken_for(kernel, tmp_pat
     report = check_text(changed(*change), tmp_path, **settings)
     assert report, report
     assert words in "\n".join(report.checked)
+
+
+def test_a_fault_does_not_hide_the_block_that_the_source_names(tmp_path):
+    report = check_text(changed(*FAULTS["a barrier in a branch"][0]), tmp_path)
+    assert "launched as --block 16x16" in report.checked[0]
+    assert "32×64×48" in report.checked[1]
 
 
 def test_the_vector_example():
@@ -191,6 +217,19 @@ def test_a_host_function_may_copy_for_itself_and_refuse_sizes(tmp_path):
     assert "refused-size" in [x.kind for x in report.findings]
 
 
+@needs_host_code
+def test_a_block_that_grows_with_the_matrix_and_a_kernel_that_nothing_launches(tmp_path):
+    function = """
+        __global__ void spare(float* x) { x[-1] = 0; }
+        auto solve(const float* a, const float* b, float* c, int m, int n, int k) -> void {
+          naive<<<dim3(1, m), n>>>(m, n, k, 1, a, k, b, n, 0, c, n);
+        }
+    """
+    report = check_text(changed("naive", " + beta * C[row * ldc + col]", "") + function, tmp_path)
+    assert_errors(report, ("illegal-launch", "<<<", "1,030 threads"))
+    assert report.checked[-1] == "not checked, since nothing launched them: spare"
+
+
 @pytest.mark.parametrize(
     ("grid", "block", "kind", "words"),
     [
@@ -202,6 +241,14 @@ def test_a_host_function_may_copy_for_itself_and_refuse_sizes(tmp_path):
 def test_a_wrong_launch(grid, block, kind, words):
     report = matmill.check(KERNELS / "tiled.cu", block=block, grid=grid, size="40x8x70")
     assert_errors(report, (kind, "", words))
+
+
+def test_one_block_may_not_clear_what_others_add_to(tmp_path):
+    store = "{ if (!blockIdx.z) C[row * N + col] = 0;\natomicAdd(C + row * N + col, sum); }"
+    split = "first = 0", "first = blockIdx.z * TILE", "first += TILE", "first += 2 * TILE"
+    text = changed("tiled", *split, "C[row * N + col] = sum;", store)
+    report = check_text(text, tmp_path, block="16x16", grid="ceil(N/16),ceil(M/16),2")
+    assert_errors(report, ("race", "atomicAdd", "which writes it on line 19"))
 
 
 def test_notes_on_speed(tmp_path):

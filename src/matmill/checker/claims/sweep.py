@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from matmill.checker.claims.attempts import Attempt, Attempter
+from matmill.checker.claims.attempts import Attempt, Attempter, Mode
 from matmill.checker.faults import STRAY
 from matmill.checker.log import Log, note
 from matmill.checker.notes import speed_notes
@@ -24,9 +23,16 @@ _AWKWARD = (
     Size(1, 1, 1),
 )
 _LONG_K = 2048
-_PADDING = 16
+_TALL_AND_WIDE = Size(1030, 3, 2), Size(2, 3, 1030)  # Past the threads of any block.
 _QUICK = 1 << 20  # Multiplications.
 _SMALL = 1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129
+
+
+def _shortfall(attempt: Attempt) -> str:
+    runs = attempt.result.runs
+    if any(x.is_sampled for x in runs):
+        return " (a sample of its blocks)"
+    return " (too large for every race to be seen)" * any(x.outcome.lost_races for x in runs)
 
 
 @dataclass
@@ -35,8 +41,9 @@ class Sweep:
 
     log: Log
     attempter: Attempter
-    allowed: Callable[[Size], Size] = lambda size: size
-    has_pitches: bool = False
+    allowed: Callable[[Size], Size]
+    modes: Sequence[Mode] = ()  # Those beside the plain and the hard one that it can be called in.
+    is_launch_guessed: bool = False
     tried: dict[Size, Attempt] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -67,54 +74,60 @@ class Sweep:
             right = self._least_right(right)
             self.log.add(self._only_some_sizes(right, failing))
         elif failing or not right:
-            self._report((failing or sizes)[0])
+            size = (failing or sizes)[0]
+            self._report(size, self.at(size).errors())
         if right:
             sizes += self._harder(right, is_free=not asked, is_whole_tiles=bool(failing))
         self._conclude(sizes)
         return right
 
-    def _report(self, size: Size, where: str = "", attempt: Attempt | None = None) -> None:
-        errors = (attempt or self.at(size)).errors()
-        self.log.add(*(replace(x, message=f"{x.message} (at {size}{where})") for x in errors))
+    def _report(self, size: Size, errors: Iterable[Finding], mode: Mode = Mode.PLAIN) -> None:
+        self.log.add(*(replace(x, message=f"{x.message} (at {size}{mode.value})") for x in errors))
 
     def _harder(self, right: Size, is_free: bool, is_whole_tiles: bool) -> list[Size]:
-        """Gaps between rows, and values and a K that test the sums. Returns the new sizes."""
-        if self.has_pitches and not (padded := self.attempter(right, padding=_PADDING)).passes:
-            self._report(right, ", with gaps between the rows", padded)
-        long = self.allowed(
-            (right if is_whole_tiles else Size(9, 0, 11))._replace(k=_LONG_K, batch=1)
-        )
+        """The other modes, and each size made long in turn. Returns the new sizes."""
+        for mode in self.modes:
+            other = self._briefly(right, mode, lambda x: not x.passes)
+            if not (other.passes or other.is_refused):
+                self._report(right, other.errors(), mode)
+        start = right if is_whole_tiles else Size(9, 0, 11)
+        long = self.allowed(start._replace(k=_LONG_K, batch=1))
         is_affordable = is_free and long.k == _LONG_K and long.multiplications < 1 << 24
-        if is_affordable and self.fails(long) and not is_whole_tiles:
-            self._report(long)
-        hardest = long if is_affordable and self.at(long).passes else right
-        # A few blocks show a narrow sum. But part of a split K looks like one too.
-        hard = self.attempter(hardest, is_hard=True, is_brief=True)
-        is_doubtful = hard.result.lost_precision() or not hard.written.any()
-        if is_doubtful and any(run.is_sampled for run in hard.result.runs):
-            hard = self.attempter(hardest, is_hard=True)
-        if lost := hard.result.lost_precision():
-            self.log.add(replace(lost, message=f"{lost.message} (at {hardest})"))
+        sizes = [long] * is_affordable
+        # A block that is only our guess may be meant to grow with the matrix.
+        if is_free and not (is_whole_tiles or self.is_launch_guessed):
+            sizes += [x for x in _TALL_AND_WIDE if self.allowed(x) == x]
+        for size in () if is_whole_tiles else filter(self.fails, sizes):
+            self._report(size, self.at(size).errors())
+        self._test_sums(long if is_affordable and self.at(long).passes else right)
         attempt = self.at(right)
         self.log.add(*attempt.faults)
         for run in attempt.result.runs if self.log.errors == self._errors else ():
             self.log.add(*speed_notes(run, attempt.result.product.least_bytes))
-        return [long] * is_affordable
+        return sizes
+
+    def _briefly(self, size: Size, mode: Mode, seems_wrong: Callable[[Attempt], object]) -> Attempt:
+        """A few blocks show a mode's faults. But part of a split K looks like one too."""
+        attempt = self.attempter(size, mode, is_brief=True)
+        is_sampled = any(run.is_sampled for run in attempt.result.runs)
+        if is_sampled and (seems_wrong(attempt) or not attempt.written.any()):
+            return self.attempter(size, mode)
+        return attempt
+
+    def _test_sums(self, size: Size) -> None:
+        hard = self._briefly(size, Mode.HARD, lambda x: x.result.lost_precision())
+        if not hard.is_refused:
+            self._report(size, (x for x in hard.faults if x.is_error), Mode.HARD)
+        self._report(size, filter(None, [hard.result.lost_precision()]))
 
     def _conclude(self, sizes: list[Size]) -> None:
         for size in sizes:
             attempt = self.at(size)
             if attempt.is_refused and any(self.at(x).passes for x in sizes):
                 why = attempt.faults[0].message if attempt.faults else "it exits"
-                self.log.add(
-                    note(
-                        "refused-size",
-                        attempt.result.line_of(C),
-                        f"it refuses some sizes, such as {size}: {why}",
-                    )
-                )
-        sampled = [x for x in sizes if any(run.is_sampled for run in self.at(x).result.runs)]
-        listed = ", ".join(f"{x}{' (a sample of its blocks)' * (x in sampled)}" for x in sizes)
+                message = f"it refuses some sizes, such as {size}: {why}"
+                self.log.add(note("refused-size", attempt.result.line_of(C), message))
+        listed = ", ".join(f"{x}{_shortfall(self.at(x))}" for x in sizes)
         self.log.checked(f"sizes that ran, as M×K×N: {listed}")
 
     def _only_some_sizes(self, right: Size, failing: list[Size]) -> Finding:
@@ -122,57 +135,37 @@ class Sweep:
         telling = next((x for x in failing if self.at(x).mistake), failing[0])
         first = next(self.at(telling).errors())
         scope = self._scope(right, failing)
-        remedy = f"Guard the edges, or check only some sizes: --size {right.m}x{right.k}x{right.n}."
-        repair = (
-            f"It is right {scope}, and the smallest size found to fail is {self._shrunk(failing)}. "
-            + (
-                remedy
-                if "tiles" in scope and first.kind in (*STRAY, "never-written")
-                else first.repair
-            )
-        )
+        repair = first.repair
+        if "tiles" in scope and first.kind in (*STRAY, "never-written"):
+            size = "x".join(map(str, right[:3]))
+            repair = f"Guard the edges, or check only some sizes: --size {size}."
+        smallest = f"the smallest size found to fail is {self._shrunk(failing)}"
+        repair = f"It is right {scope}, and {smallest}. {repair}"
         return replace(first, message=f"{first.message} (at {telling})", repair=repair)
 
     def _scope(self, right: Size, failing: list[Size]) -> str:
         side = min(failing[0][:3])
         for axes in ("kn", "mk", "mn", "mkn"):
-            if (
-                not any(self.fails(x._replace(**dict.fromkeys(axes, side))) for x in failing[:2])
-                and self.allowed(failing[0]._replace(**dict.fromkeys(axes, side))) != failing[0]
-            ):
-                return (
-                    "only on squares" if axes == "mkn" else f"only where {' = '.join(axes.upper())}"
-                )
-        if (
-            len(set(right[:3])) == 1
-            and self.allowed(right._replace(m=2 * right.m))
-            != self.allowed(Size(*[2 * right.m] * 3))
-            and any(self.fails(right._replace(**{x: 2 * right.m})) for x in "mkn")
-        ):
+            equalised = [x._replace(**dict.fromkeys(axes, side)) for x in failing[:2]]
+            if not any(map(self.fails, equalised)) and self.allowed(equalised[0]) != failing[0]:
+                equal = " = ".join(axes.upper())
+                return "only on squares" if axes == "mkn" else f"only where {equal}"
+        twice = 2 * right.m
+        oblong = [right._replace(**{x: twice}) for x in "mkn"]
+        takes_oblongs = self.allowed(oblong[0]) != self.allowed(Size(twice, twice, twice))
+        if len(set(right[:3])) == 1 and takes_oblongs and any(map(self.fails, oblong)):
             return "only on squares of whole tiles"
-        tiles = {axis: self._tile(right, axis) for axis in "mkn"}
-        parts = [
-            f"{axis.upper()} is a multiple of {tile}" for axis, tile in tiles.items() if tile > 1
-        ]
-        return (
-            f"only on whole tiles, where {' and '.join(parts)}"
-            if parts
-            else f"at {right}, but not at every size"
-        )
+        tiles = {axis.upper(): self._tile(right, axis) for axis in "mkn"}
+        if parts := [f"{axis} is a multiple of {tile}" for axis, tile in tiles.items() if tile > 1]:
+            return f"only on whole tiles, where {' and '.join(parts)}"
+        return f"at {right}, but not at every size"
 
     def _least_right(self, size: Size) -> Size:
         """Further tries are quicker there. A kernel with large tiles takes a second for a few."""
         for axis in "nmk":
-            while size.multiplications > _QUICK:
-                length = getattr(size, axis)
-                smaller = size._replace(
-                    **{axis: length // 3 if length % 3 == 0 else length // 2 or 1}
-                )
-                if (
-                    self.allowed(smaller) != smaller
-                    or smaller == size
-                    or not self.at(smaller).passes
-                ):
+            while size.multiplications > _QUICK and (length := getattr(size, axis)) > 1:
+                smaller = size._replace(**{axis: length // (2 if length % 3 else 3)})
+                if self.allowed(smaller) != smaller or not self.at(smaller).passes:
                     break
                 size = smaller
         return size
@@ -189,9 +182,8 @@ class Sweep:
 
     def _shrunk(self, failing: list[Size]) -> Size:
         size = min(failing, key=lambda x: x.multiplications)
-        for axis in itertools.chain(("batch",), "mkn", "mkn"):
-            smaller = (
-                self.allowed(size._replace(**{axis: x})) for x in _SMALL if x < getattr(size, axis)
-            )
+        for axis in ("batch", *"mknmkn"):
+            lengths = [x for x in _SMALL if x < getattr(size, axis)]
+            smaller = [self.allowed(size._replace(**{axis: x})) for x in lengths]
             size = next((x for x in smaller if self.fails(x)), size)
         return size

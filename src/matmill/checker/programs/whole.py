@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from pathlib import Path
 
-from matmill.checker.building.compilers import DeviceCode, with_nvcc
+from matmill.checker.building.compilers import DeviceCode, is_users, with_nvcc
 from matmill.checker.building.kernels import Build
 from matmill.checker.building.source import Source, source_of
 from matmill.checker.log import Log, finding
@@ -41,6 +41,13 @@ def build_program(
     return list(builds), link(objects, folder, may_lack=bool(epilogue))
 
 
+def name_unlaunched(builds: list[Build], log: Log) -> None:
+    kernels = [x for build in builds for x in build.kernels.values()]
+    own = {x.name for x in kernels if x.line and is_users(x.line.file)}
+    if names := sorted(own - {x.name for x in kernels if x.is_launched}):
+        log.checked(f"not checked, since nothing launched them: {', '.join(names)}")
+
+
 def check_program(source: Source, settings: Settings, folder: Path, log: Log) -> list[Seen]:
     """Returns its different launches."""
     builds, program = build_program(source, settings, folder)
@@ -63,22 +70,14 @@ def check_program(source: Source, settings: Settings, folder: Path, log: Log) ->
     if crashed := crash(process, runtime.memory, status, report):
         log.add(crashed)
     if not examiner.seen and not log.errors:
-        raise ObstacleError(
-            f"the program ended with status {status}, and launched no kernel: its arguments "
-            "go after --"
-        )
+        why = f"the program ended with status {status}, and launched no kernel"
+        raise ObstacleError(f"{why}: its arguments go after --")
+    name_unlaunched(builds, log)
     if status and not log.errors and examiner.is_whole:
         message = f"the program ends with status {status}, though no launch was at fault"
-        log.add(
-            finding(
-                "exit-status",
-                None,
-                message,
-                "Look at its host code: what it passes, and what it compares with.",
-            )
-        )
+        repair = "Look at its host code: what it passes, and what it compares with."
+        log.add(finding("exit-status", None, message, repair))
     if not examiner.is_whole:
-        log.checked(
-            "the program went on with a sample of its results, so its own verdict means nothing"
-        )
+        why = "the program went on with a sample of its results"
+        log.checked(f"{why}, so its own verdict means nothing")
     return list(examiner.seen.values())
