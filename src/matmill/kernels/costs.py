@@ -15,7 +15,6 @@ from matmill.problem import Problem
 from matmill.runtime.program import Gpu
 from matmill.strategy import UnsuitableError
 
-CACHE_LINE = 128  # Bytes.
 _MOST_SCHEDULED = 2**30  # Sizes and tiles, which scheduler.cuh counts in 32 bits.
 _MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
 

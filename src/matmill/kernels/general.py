@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 from matmill.dtypes import DType, accumulator, is_integer
 from matmill.kernels.costs import (
-    CACHE_LINE,
     TiledCost,
     Traffic,
     least_multiply_seconds,
     multiplies_per_clock,
 )
 from matmill.kernels.launches import MOST_BLOCKS, SPLITS, SplitK, check_setting, make_kernel
-from matmill.kernels.spec import Layout, Schedule, Sizes, Spec
+from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem, ceil_div, round_up
 from matmill.runtime.program import Kernel, Launch
@@ -228,21 +227,14 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
         for name, x, lines in (("A", spec.a, tile.rows), ("B", spec.b, tile.cols))
     )
     stores = tile.rows * tile.cols / 32 / spec.out.vector_width(tile.vector)
-
-    def element_bytes(x: Layout, lines: int) -> float:
-        is_short = (tile.depth if x.by_rows else lines) * x.dtype.itemsize < CACHE_LINE
-        return x.dtype.itemsize * (rates.general_short_run_traffic if is_short else 1)
-
-    sizes = (
-        element_bytes(spec.a, tile.rows),
-        element_bytes(spec.b, tile.cols),
-        spec.out.dtype.itemsize,
-    )
+    long = spec.a if tile.rows > tile.cols else spec.b
+    is_streamed = tile.rows != tile.cols and not long.by_rows and long.dtype.itemsize == 4
+    traffic = rates.general_streaming_traffic if is_streamed else rates.general_traffic
     return TiledCost(
         spec,
         tile[:3],
         resident=gpu.multiprocessors * constants["BLOCKS_PER_SM"],
-        traffic=Traffic.of(spec, rates.general_traffic, sizes),
+        traffic=Traffic.of(spec, traffic),
         step_clocks=warps * (arithmetic + rates.general_step_clocks)
         + loads * rates.general_load_clocks,
         tile_clocks=2 * warps * rates.general_step_clocks + stores * rates.general_store_clocks,

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matmill.kernels.costs import (
-    CACHE_LINE,
     TiledCost,
     Traffic,
     least_multiply_seconds,
@@ -24,6 +23,7 @@ from matmill.strategy import Program, UnsuitableError
 
 _LONGEST_CHAIN = 1024  # Additions by one thread; a longer chain of floats would drift.
 _PARTIAL_BYTES = 4 << 20
+_CACHE_LINE = 128
 
 
 @dataclass(frozen=True)
@@ -130,12 +130,12 @@ def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: in
     def cache_lines(x: Layout, rows: str, cols: str) -> float:
         """That one access by a warp touches, were the array dense."""
         inner, outer = (cols, rows) if x.by_rows else (rows, cols)
-        size = CACHE_LINE if x.is_scattered else x.dtype.itemsize
+        size = _CACHE_LINE if x.is_scattered else x.dtype.itemsize
         lines, stride = 1.0, size
         for axis, length in ((inner, sizes[inner]), (outer, sizes[outer]), ("batch", 1)):
             abreast, step = t.lanes_in_a_warp(axis), apart.get(axis, 1) * stride
             lines, stride = (
-                min(lines * abreast, max(lines, abreast * step / CACHE_LINE)),
+                min(lines * abreast, max(lines, abreast * step / _CACHE_LINE)),
                 stride * length,
             )
         return lines

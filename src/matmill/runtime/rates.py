@@ -33,9 +33,9 @@ class Rates:
     cublas_vector_caution: float = 1.07  # On an H200 it is 3 to 11% behind `skinny` on vectors.
 
     # Fitted: the host's seconds for a call.
-    host_call: float = 7.45e-06
-    host_launch: float = 5.49e-06
-    host_cublas: float = 1.52e-05
+    host_call: float = 6e-06
+    host_launch: float = 5.4e-06
+    host_cublas: float = 1.5e-05
 
     # Fitted: what all kernels share. A `traffic` is the time for a byte, over that of a copy's.
     launch_seconds: float = 1.68e-06
@@ -46,15 +46,15 @@ class Rates:
     split_k_traffic: float = 2.7
 
     general_float_issue: float = 1.43  # Issue slots for a multiply-add.
-    general_integer_issue: float = 0.993
-    general_step_clocks: float = 43.5  # A warp's.
-    general_load_clocks: float = 1.51
-    general_store_clocks: float = 7.51
-    general_store_latency: float = 15.5
-    general_step_latency: float = 364
+    general_integer_issue: float = 0.992
+    general_step_clocks: float = 43.4  # A warp's.
+    general_load_clocks: float = 1.54
+    general_store_clocks: float = 7.47
+    general_store_latency: float = 15.6
+    general_step_latency: float = 363
     general_arithmetic_latency: float = 6.48  # A lone warp's time over its share of the SM's.
-    general_traffic: float = 1.41
-    general_short_run_traffic: float = 1.05  # Where a step reads less than a cache line of a row.
+    general_traffic: float = 1.43
+    general_streaming_traffic: float = 1.12  # Where an oblong tile reads long runs across K.
 
     skinny_multiply_issue: float = 1.86
     skinny_unpack_clocks: float = 0.315  # For an element narrower than a register.
@@ -108,21 +108,22 @@ class Rates:
     wgmma_store_bytes_per_clock: float = 14.8
     wgmma_traffic: float = 1.05
 
-    cublas_seconds: float = 4.21e-06
-    cublas_half_issue: float = 1.41
-    cublas_float32_issue: float = 1.7
-    cublas_float64_issue: float = 1.45
-    cublas_complex_issue: float = 0.808  # Over that of its real type.
-    cublas_unaligned_half_issue: float = 7.73
-    cublas_half_epilogue: float = 40.0  # As so many more elements of K.
-    cublas_float_epilogue: float = 22.7
-    cublas_matrix_clocks: float = 768
-    cublas_split_k_seconds: float = 7.37e-08  # Times the square root of K.
-    cublas_chain_clocks: float = 0.978  # For each byte along K, in a batch, where it is not split.
-    cublas_float32_chain_clocks: float = 55.8  # For each element, on ordinary cores.
+    cublas_seconds: float = 4.13e-06
+    cublas_half_issue: float = 1.42
+    cublas_float32_issue: float = 1.53
+    cublas_float64_issue: float = 1.43
+    cublas_complex_issue: float = 0.845  # Over that of its real type.
+    cublas_unaligned_half_issue: float = 7.74
+    cublas_half_epilogue: float = 42.3  # As so many more elements of K.
+    cublas_float_epilogue: float = 25.4
+    cublas_matrix_clocks: float = 770
+    cublas_split_k_seconds: float = 7.06e-08  # Times the square root of K.
+    cublas_float32_chain_clocks: float = 53.1  # For each element of an unsplit K.
+    cublas_split_results: float = 2700  # For each SM.
     cublas_traffic: float = 1.02
-    cublas_unaligned_vector_traffic: float = 1.27  # In a batch.
-    cublas_unaligned_traffic: float = 0.487
+    cublas_float32_traffic: float = 1.27  # Over that, but for vectors.
+    cublas_unaligned_vector_traffic: float = 1.28  # In a batch.
+    cublas_unaligned_traffic: float = 0.263
 
 
 H100 = Rates()

@@ -17,7 +17,7 @@ from matmill.runtime.cuda import compiler, current_gpu, open_gpu
 from matmill.runtime.cuda.stopwatch import time_on
 from matmill.runtime.program import CALL, Gpu
 from matmill.strategies import Cublas, General
-from matmill.strategy import Program, UnsuitableError
+from matmill.strategy import Program, Strategy, UnsuitableError
 from matmill.tuning.cases import Case, Timings
 
 _MOST_POOL_BYTES = 2 << 30  # For each operand. The result and the scratch have twice as much.
@@ -107,9 +107,13 @@ def _host_timings() -> list[tuple[int, bool, float]]:
     """Of whole calls on products that take the device next to no time."""
     import torch
 
-    a, timings = torch.ones(32, 32, device="cuda"), []
-    for launches, strategy in ((1, General(splits=1)), (2, General(splits=2)), (0, Cublas())):
+    a = torch.ones(32, 32, device="cuda")
+
+    def seconds(strategy: Strategy | None) -> float:
         call = functools.partial(matmill.matmul, a, a, strategy=strategy)
-        seconds = min(timeit.repeat(call, torch.cuda.synchronize, number=200, repeat=20)) / 200
-        timings.append((launches, isinstance(strategy, Cublas), seconds))
-    return timings
+        return min(timeit.repeat(call, torch.cuda.synchronize, number=200, repeat=20)) / 200
+
+    one = seconds(None)
+    naming = seconds(General(splits=1)) - one  # The planner's own choice does not pay this.
+    two, cublas = seconds(General(splits=2)), seconds(Cublas())
+    return [(1, False, one), (2, False, two - naming), (0, True, cublas - naming)]

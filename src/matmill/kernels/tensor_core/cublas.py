@@ -234,9 +234,10 @@ class _Cost:
             self._multiply *= rates.cublas_unaligned_half_issue
         self._vector_traffic = rates.cublas_unaligned_vector_traffic if is_unaligned else 1
         self.multiply_seconds = 0.0  # Its one estimate is as quick as a bound.
-        self._chain = rates.cublas_chain_clocks * operand.itemsize / gpu.clock
-        if operand.char in "fF" and not spec.allows_tf32:
+        self._chain, self._matrix_traffic = 0.0, 1.0
+        if operand.char in "fF" and not spec.allows_tf32:  # On ordinary cores.
             self._chain = rates.cublas_float32_chain_clocks / gpu.clock
+            self._matrix_traffic = rates.cublas_float32_traffic
         out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
         self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
         self._unpadding = pads_out * 2 * spec.dtype.itemsize * rates.pack_traffic / gpu.bandwidth
@@ -252,14 +253,18 @@ class _Cost:
         if self._stacks:
             m, count = m * count, 1
             sizes = Sizes(m, n, k, 1, 1, 1)
-        padded = count * (m + -m % tile) * (n + -n % tile) * (k + self._epilogue)
+        results = count * (m + -m % tile) * (n + -n % tile)
+        padded = results * (k + self._epilogue)
         long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
         moving = self._traffic.seconds(sizes)
         if m == 1 or n == 1:  # It has kernels of their own for vectors.
             padded /= 5
             moving *= gpu.rates.cublas_vector_caution * (self._vector_traffic if count > 1 else 1)
-        elif count > 1:  # In a batch it does not split K.
-            long_sum += k * self._chain
+        else:
+            moving *= self._matrix_traffic
+            # It splits K for a single matrix, as far as that leaves the card short of results.
+            filled = results / (gpu.multiprocessors * gpu.rates.cublas_split_results)
+            long_sum += k * self._chain * (1 if count > 1 else min(1, filled))
         each_matrix = gpu.rates.cublas_matrix_clocks * count / (gpu.multiprocessors * gpu.clock)
         device = serial + overlapped(padded * self._multiply, moving, each_matrix, long_sum)
         return [(call_seconds(self._host, device), device, 1)]

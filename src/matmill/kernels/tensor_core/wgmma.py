@@ -123,7 +123,9 @@ def _clusters_for(tile: Pair, m: int, n: int) -> list[Pair]:
     if tile[0] < 128 or min(idle_down, idle_across) > 0.12:
         return [(1, 1)]
     if tile[1] < 128:
-        return [(1, 1), (1, 2)] if down > 1 and not idle_across else [(1, 1)]
+        # A block whose whole share of the rows lies past the end holds up the other.
+        is_shared_well = down > 2 or (down == 2 and m > 192)
+        return [(1, 1), (1, 2)] if is_shared_well and not idle_across else [(1, 1)]
     return [(2, 1) if idle_down <= idle_across else (1, 2)]
 
 
