@@ -190,6 +190,16 @@ def test_a_strategys_settings_reach_the_operator(torch):
     assert decode(encode(options)) == options
 
 
+def test_a_node_of_a_graph_that_the_first_release_exported(torch):
+    options = (
+        "{'dtype': None, 'casting': 'same_kind', 'modulus': 7, 'overflow': 'wrap', "
+        "'precision': 'highest', 'device': None, 'strategy': None, 'memory_limit': None}"
+    )
+    a = torch.arange(6).reshape(2, 3)
+    matmill.matmul(a.to("meta"), a.T.to("meta"))  # It registers the operator.
+    assert torch.ops.matmill.matmul(a, a.T, 2, options).equal(2 * a @ a.T % 7)
+
+
 def test_a_compiled_function_may_plan(torch):
     planned = torch.compile(lambda x: matmill.plan(x, x)(), backend="eager")
     with warnings.catch_warnings(action="ignore"):  # Dynamo says what it cannot trace.

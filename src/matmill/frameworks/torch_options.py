@@ -32,7 +32,7 @@ def encode(options: Options) -> str:
 
 @functools.lru_cache(1024)
 def decode(text: str) -> Options:
-    given = ast.literal_eval(text)
+    given = {"batch_invariant": False} | ast.literal_eval(text)  # A saved graph may not name it.
     return parse_options(tuple(_value(given[name]) for name in KEYWORDS), None)
 
 
