@@ -362,8 +362,18 @@ def test_a_copy_to_another_type_keeps_a_negative_zero(adopt):
 
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 def test_a_copy_that_jax_would_narrow_is_refused():
-    with pytest.raises(TypeError, match="narrow"):
-        matmill.einsum("i", pytest.importorskip("jax.numpy").ones(2), dtype="complex128")
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(False), pytest.raises(TypeError, match="narrow"):
+        matmill.einsum("i", jax.numpy.ones(2), dtype="complex128")
+
+
+@pytest.mark.parametrize("library", ["jax.numpy", "dask.array"])
+def test_a_stream_that_would_be_ignored_is_refused(library):
+    x = pytest.importorskip(library).ones((2, 2))
+    with pytest.raises(TypeError, match="stream="):
+        matmill.einsum("ij,jk", x, x, stream=0)
+    with pytest.raises(TypeError, match="stream="):
+        matmill.tensordot(np.ones((2, 2), x.dtype), x, stream=0)
 
 
 @on(CPU, TORCH_CPU, CUDA, TORCH_CUDA)

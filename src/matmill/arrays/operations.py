@@ -136,6 +136,11 @@ def _spread(like: Any, side: int, shape: Shape) -> Any:
     return xp.broadcast_to(xp.eye(side, dtype=like.dtype, device=device)[corner], shape)
 
 
+def takes_stream(array: Any) -> bool:
+    """Whether `on_stream` orders all that its library does to it. NumPy's work is done at once."""
+    return isinstance(array, np.ndarray | np.generic) or library_of(array) not in (None, NUMPY)
+
+
 def on_stream(array: Any, stream: Any) -> contextlib.AbstractContextManager[Any]:
     library = None if stream is None else library_of(array)
     if library is None or (gpu := library.gpu(array)) is None:

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from matmill.api import MatmulOptions, single_out, split_options
-from matmill.arrays.operations import as_array, is_known, on_stream, shape_of
+from matmill.arrays.operations import as_array, is_known, on_stream, shape_of, takes_stream
 from matmill.contractions import subscripts as parsing
 from matmill.contractions.evaluation import evaluate
 from matmill.frameworks import check_meaning
@@ -72,6 +72,11 @@ def _contract(
 ) -> Any:
     if not arrays:
         raise ValueError("must specify the einstein sum subscripts string and at least one operand")
+    if stream is not None and not all(map(takes_stream, arrays)):
+        raise TypeError(
+            "stream= cannot be used here with arrays of JAX, Dask or another library that chooses "
+            "its own: leave it out"
+        )
     with on_stream(arrays[0], stream):
         return contract(text, arrays, out, optimize, scalars, parse_options(given, scalars))
 
