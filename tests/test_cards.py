@@ -132,6 +132,17 @@ def test_odd_halves_are_padded_for_cublas(target, dtype, sizes):
     target.check(a, b, random_values((len(a), b.shape[1]), dtype), alpha=2, beta=-1)
 
 
+@on(CUDA.using("cublas"))
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
+@pytest.mark.parametrize("rows", [9, 65, 127, 257, 1001])
+def test_rows_that_share_a_search_of_cublas(target, dtype, rows):
+    """Its kernel is chosen for a few rows more, none of which may be read or written."""
+    for k, n in ((512, 256), (4096, 24), (130, 67)):
+        a, b = random_operands(rows, k, n, dtype)
+        target.check(a, b)
+        target.check(a, np.asfortranarray(b), random_values((rows, n), dtype), beta=2)
+
+
 @pytest.mark.gpu
 def test_a_user_can_print_a_row_for_their_card(capsys, torch):
     from matmill.tuning.__main__ import row

@@ -25,7 +25,7 @@ _PEDANTIC_MATH = 2
 _DEFAULT_ALGORITHM = -1
 _UPPER = 1
 _PREFIXES = {"f": "S", "d": "D", "F": "C", "D": "Z"}
-_ALLOCATION_FAILED = 3
+_ALLOCATION_FAILED, _INVALID_VALUE, _NOT_SUPPORTED = 3, 7, 15
 
 _pointer = c_void_p.from_param
 _long = c_longlong.from_param
@@ -84,8 +84,11 @@ class CublasHandle:
         def run(call: bytes, stream: int) -> None:
             with current():
                 arguments = prepared(gemm, call, stream)
-                if not arguments or multiply(*arguments):
+                status = multiply(*arguments) if arguments else _NOT_SUPPORTED
+                if status in (_INVALID_VALUE, _NOT_SUPPORTED):  # Nothing has been written.
                     self._run_whole(gemm, call, stream)
+                elif status:
+                    self._check(status)
 
         return run
 
