@@ -42,6 +42,12 @@ class Machine:
         """For a call on the holder's arrays. On host arrays a default call might move to a GPU."""
         return {"device": "cpu"} if self.gpu is None else {}
 
+    def seeded_torch(self) -> Holder:
+        torch = self.peers["torch"]
+        assert isinstance(torch, Holder)
+        torch.seed(0)
+        return torch
+
     def record(self) -> dict[str, str]:
         """The columns that say where and when a result was measured."""
         libraries = {self.holder.name: self.holder, **self.peers}

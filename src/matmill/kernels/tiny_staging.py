@@ -52,7 +52,7 @@ def storage_of(x: Matrices, crosses_axes: bool) -> Storage:
     walked = slice(None if crosses_axes else -1, None)
     order = Order.BY_ELEMENT if 0 < abs(steps[-1]) < abs(x.col_stride) else Order.BY_MATRIX
     if abs(x.row_stride if order == Order.BY_ELEMENT else steps[-1]) * size >= 2**31:
-        raise UnsuitableError("it counts some strides in 32 bits")  # See `move` in tiny.cu.
+        raise UnsuitableError("it counts some strides in 32 bits")  # See tiny.cu: `transfer`.
 
     def aligned(*strides: int) -> int:
         return math.gcd(x.alignment, size * math.gcd(*strides))

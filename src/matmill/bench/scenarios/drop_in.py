@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 import matmill
-from matmill.bench.libraries import Holder
 from matmill.bench.machine import Machine
 from matmill.bench.operands import full_range
 from matmill.bench.programs import fault_in
@@ -24,15 +23,8 @@ _QUADRATURE_POINTS = 4
 _AGREEMENT = {8: 1e-12, 4: 1e-4, 2: 1e-2}  # Of the largest element, by a real number's bytes.
 
 
-def _torch(machine: Machine) -> Holder:
-    torch = machine.peers["torch"]
-    assert isinstance(torch, Holder)
-    torch.seed(0)
-    return torch
-
-
 def _random(row: Workload, machine: Machine, *shapes: Shape) -> list[Any]:
-    torch = _torch(machine)
+    torch = machine.seeded_torch()
     return [full_range(torch, math.prod(x), row.dtype).reshape(x) for x in shapes]
 
 
@@ -44,7 +36,7 @@ def _trial(machine: Machine, way: str, ours: Callable[[], Any], theirs: Callable
         allowed = _AGREEMENT[y.real.itemsize] * y.abs().max()
         return None if (x - y).abs().max() <= allowed else "it differs from PyTorch's result"
 
-    torch = _torch(machine)
+    torch = machine.seeded_torch()
     return Trial(
         Call(ours, torch.wait), lambda: way, fault, {"torch": lambda: Call(theirs, torch.wait)}
     )
@@ -73,7 +65,8 @@ def enabled(row: Workload, machine: Machine) -> Iterator[Trial]:
             machine,
             "cupy",
             lambda x: Call(
-                partial(x.module.matmul, *(x.adopt(y, _torch(machine)) for y in (a, b))), x.wait
+                partial(x.module.matmul, *(x.adopt(y, machine.seeded_torch()) for y in (a, b))),
+                x.wait,
             ),
         )
     yield trial
@@ -84,7 +77,7 @@ def training(row: Workload, machine: Machine) -> Iterator[Trial]:
     """A transformer layer's forward and backward passes."""
     (tokens,), nn, width = (
         _random(row, machine, row.a_shape),
-        _torch(machine).module.nn,
+        machine.seeded_torch().module.nn,
         row.a_shape[-1],
     )
     layer = nn.TransformerEncoderLayer(
@@ -111,7 +104,7 @@ def elements(row: Workload, machine: Machine) -> Iterator[Trial]:
     count, _, side = row.a_shape
     shape = count, _QUADRATURE_POINTS, side
     arguments = "eqi,eqj,eq->eij", *_random(row, machine, shape, shape, shape[:2])
-    theirs = partial(_torch(machine).module.einsum, *arguments)
+    theirs = partial(machine.seeded_torch().module.einsum, *arguments)
     yield _trial(machine, "einsum", partial(matmill.einsum, *arguments), theirs)
 
 
@@ -119,7 +112,7 @@ def elements(row: Workload, machine: Machine) -> Iterator[Trial]:
 def permuted(row: Workload, machine: Machine) -> Iterator[Trial]:
     shape = (math.isqrt(row.a_shape[0]),) * 4
     arguments = *_random(row, machine, shape, shape), ([1, 3], [2, 0])
-    theirs = partial(_torch(machine).module.tensordot, *arguments)
+    theirs = partial(machine.seeded_torch().module.tensordot, *arguments)
     yield _trial(machine, "tensordot", partial(matmill.tensordot, *arguments), theirs)
 
 
@@ -149,7 +142,7 @@ def _experts(row: Workload, machine: Machine) -> tuple[Any, Any, list[int]]:
 
 @contextmanager
 def grouped(row: Workload, machine: Machine) -> Iterator[Trial]:
-    (a, b, sizes), torch = _experts(row, machine), _torch(machine).module
+    (a, b, sizes), torch = _experts(row, machine), machine.seeded_torch().module
     offsets = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device=a.device)
     ours = partial(matmill.grouped_matmul, a, b, offsets)
     yield _trial(machine, "grouped_matmul", ours, lambda: torch._grouped_mm(a, b, offsets))
@@ -157,7 +150,7 @@ def grouped(row: Workload, machine: Machine) -> Iterator[Trial]:
 
 @contextmanager
 def each(row: Workload, machine: Machine) -> Iterator[Trial]:
-    (a, b, sizes), torch = _experts(row, machine), _torch(machine).module
+    (a, b, sizes), torch = _experts(row, machine), machine.seeded_torch().module
     left, right = ([x.clone() for x in parts] for parts in (a.split(sizes), b))
     ours = partial(matmill.matmul_each, left, right)
     yield _trial(machine, "matmul_each", ours, lambda: list(map(torch.matmul, left, right)))

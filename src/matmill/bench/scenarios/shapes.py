@@ -77,7 +77,7 @@ def one_product(library: Holder, row: Workload) -> Products:
 @contextmanager
 def round_and_round(row: Workload, machine: Machine) -> Iterator[Trial]:
     """A call is one round of all the shapes."""
-    torch = _torch(machine)
+    torch = machine.seeded_torch()
     pairs = list(transformer(torch, row))
 
     def one_round(multiply: Callable[..., Any]) -> None:
@@ -90,7 +90,7 @@ def round_and_round(row: Workload, machine: Machine) -> Iterator[Trial]:
 @contextmanager
 def worst_layer(row: Workload, machine: Machine) -> Iterator[Trial]:
     """The `x[:M] @ w.T` that is furthest behind in a quick race, to be timed again."""
-    torch = _torch(machine)
+    torch = machine.seeded_torch()
 
     def speedup(pair: tuple[Any, Any]) -> float:
         ours, theirs = (
@@ -111,14 +111,14 @@ def worst_layer(row: Workload, machine: Machine) -> Iterator[Trial]:
 @contextmanager
 def parameter(row: Workload, machine: Machine) -> Iterator[Trial]:
     x, w = _layer(row, machine)
-    with _torch(machine).module.no_grad():
+    with machine.seeded_torch().module.no_grad():
         yield _trial(machine, lambda multiply: multiply(x, w), x, w)
 
 
 @contextmanager
 def backward(row: Workload, machine: Machine) -> Iterator[Trial]:
     x, w = _layer(row, machine)
-    gradient = _normal(_torch(machine), row.out_shape, row.dtype)
+    gradient = _normal(machine.seeded_torch(), row.out_shape, row.dtype)
     x.requires_grad_()
 
     def step(multiply: Callable[..., Any]) -> None:
@@ -134,15 +134,8 @@ def backward(row: Workload, machine: Machine) -> Iterator[Trial]:
     yield trial
 
 
-def _torch(machine: Machine) -> Holder:
-    torch = machine.peers["torch"]
-    assert isinstance(torch, Holder)
-    torch.seed(0)
-    return torch
-
-
 def _layer(row: Workload, machine: Machine) -> tuple[Any, Any]:
-    torch = _torch(machine)
+    torch = machine.seeded_torch()
     x, w = (_normal(torch, shape, row.dtype) for shape in (row.a_shape, row.b_shape))
     return x, torch.module.nn.Parameter(w)
 
