@@ -21,8 +21,10 @@ from support import (
 import matmill
 from matmill import planner
 from matmill.dtypes import DEVICE_DTYPES
+from matmill.options import DEFAULTS
 from matmill.planner import choose_for_gpu
-from matmill.problem import Problem
+from matmill.problem import ArraySpec, Problem
+from matmill.run.job import make_request
 from matmill.runtime.program import Gpu
 from matmill.strategies import General
 from matmill.strategy import KernelStrategy
@@ -98,6 +100,13 @@ def test_kernels_are_not_compiled_for_each_size(dtype):
 def test_large_integer_products_use_the_best_cores_of_the_card(gpu, strategy):
     problem = dense_problem((4096, 4096), (4096, 4096), "int32")
     assert choose_for_gpu(problem, gpu, None).strategy.name == strategy
+
+
+def test_a_scattered_operand_is_not_gathered_again_for_each_row():
+    a = ArraySpec((13_000, 128, 16), (16384, 8, 1024), np.dtype("complex64"))
+    b = ArraySpec((13_000, 16, 8), (8, 104_000, 1_664_000), a.dtype)
+    problem = make_request(a, b, None, DEFAULTS).problem()
+    assert choose_for_gpu(problem, H100, None).strategy.name != "tiny"
 
 
 def test_a_broadcast_operand_counts_once_towards_the_scratch_limit():

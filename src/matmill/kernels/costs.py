@@ -16,6 +16,7 @@ from matmill.runtime.program import Gpu
 from matmill.strategy import UnsuitableError
 
 _MOST_SCHEDULED = 2**30  # Sizes and tiles, which scheduler.cuh counts in 32 bits.
+_SHORTEST_PACKED_LINE = 32  # A shorter one leaves lanes idle, and takes as long.
 _MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
 
 
@@ -151,7 +152,8 @@ class TiledCost:
         if self.schedule == Schedule.ROW_GROUPS:  # A group's last tile is half empty on average.
             tiles = self.tiles(count * (m + rows * self.cluster[0] // 2), n, 1)
         loading = (m if m < rows else rows) * a_line + (n if n < cols else cols) * b_line
-        serial += k * (a_count * m * self.packing[1] + b_count * n * self.packing[2])
+        packed = max(k, _SHORTEST_PACKED_LINE)
+        serial += packed * (a_count * m * self.packing[1] + b_count * n * self.packing[2])
         estimates = []
         for splits in self.split_counts(tiles, k):
             steps = -(-k // (splits * depth))

@@ -47,29 +47,33 @@ class _Family(Family):
         if max(short, sizes.k) > _LONGEST_SIDE:
             raise UnsuitableError(f"it takes sides up to {_LONGEST_SIDE}")
         if long <= _LONGEST_SIDE:
-            return [self._variant(min(short, 4), min(long, 8), False, False)]
+            return [self._variant(min(short, 4), min(long, 8), False, False, False)]
         by_rows = self._spec.a.by_rows and sizes.m > sizes.n
         is_nested = sizes.matrices > 1
-        return [self._variant(min(short, 4), 2, not by_rows, is_nested)]
+        small = self._spec.b if sizes.m > sizes.n else self._spec.a
+        regathers = is_nested and long < _SHORTEST_WALKED_AXIS and small.is_scattered
+        return [self._variant(min(short, 4), 2, not by_rows, is_nested, regathers)]
 
 
 class _Variant(Variant):
     """Its estimate is for a typical register tile. The best is sought only once it has won.
 
     A tall matrix is a batch of its rows. That batch `is_innermost` in memory unless the matrix
-    lies by rows, and `is_nested` where there are several matrices.
+    lies by rows, and `is_nested` where there are several matrices. A group that spans several
+    `regathers` a scattered small operand for each row.
     """
 
     name = "groups"
 
     def __init__(
-        self, spec: Spec, rows: int, cols: int, is_innermost: bool, is_nested: bool
+        self, spec: Spec, rows: int, cols: int, is_innermost: bool, is_nested: bool, regathers: bool
     ) -> None:
         gpu, rates, size = spec.gpu, spec.gpu.rates, spec.a.dtype.itemsize
         arithmetic = 1 / multiplies_per_clock(spec.sum_dtype, gpu)
         reading = rates.tiny_shared_clocks * max(size, 4) * (1 / rows + 1 / cols)
         clocks = (arithmetic + reading) / (4 if size == 1 and spec.dtype.kind in "iu" else 1)
         clocks *= rates.tiny_nested_issue if is_nested else 1
+        clocks += regathers  # The L1 cache serves one scattered element a clock.
         a, b, out = (x.dtype.itemsize + is_innermost * rates.tiny_innermost_bytes for x in spec[:3])
         self._spec = spec
         self.cost = StreamingCost(gpu, Traffic.of(spec, rates.tiny_traffic, (a, b, out)), 0, clocks)
