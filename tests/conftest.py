@@ -27,6 +27,9 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     # Kept between runs, and out of the user's own cache.
     os.environ.setdefault("MATMILL_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores. Each would also multiply, and compile ahead, on all of them.
+        os.environ.setdefault("OMP_NUM_THREADS", "2")
 
 
 # The classic strategies share their loads and their epilogue, and each kernel takes a compile. So

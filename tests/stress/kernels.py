@@ -15,7 +15,6 @@ from numpy.lib.array_utils import byte_bounds
 from support import CLASSIC, EMULATOR, Refused, Target
 
 from matmill.kernels.tensor_core import schemes
-from matmill.runtime.cuda import open_gpu
 from matmill.strategies import Fused, General, Mma, Outer, PerMatrix, Skinny, Tiny, Wgmma
 from stress import say
 from stress.functions import Each, Gram, Grouped, Matmul, Tensordot
@@ -116,32 +115,20 @@ class _Exact:
     """A NumPy array's bytes on the GPU, from a multiple of 16 to their very end."""
 
     def __init__(self, values):
-        low, high = byte_bounds(values)
-        self._layout = values.shape, values.dtype
-        self._position = values.ctypes.data - low, values.strides
-        self._before, gpu = ctypes.string_at(low, high - low), open_gpu(0)
-        padded = np.frombuffer(bytes(low % 16) + self._before, np.uint8)
-        base = gpu.allocate(padded.size, 0).pointer
-        self._start = base + low % 16
-        gpu.copy(base, padded.ctypes.data, padded.size, 0)
-        gpu.synchronize(0)
-        self.array = self
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "shape": values.shape,
-            "strides": values.strides,
-            "typestr": values.dtype.name,
-            "data": (self._start + self._position[0], False),
-        }
+        import cupy
 
-    def _bytes(self):
-        return open_gpu(0).read(self._start, len(self._before), 0)
+        low, high = byte_bounds(values)
+        self._layout, offset = (values.shape, values.dtype), values.ctypes.data - low + low % 16
+        self._position = offset, values.strides
+        self._before = bytes(low % 16) + ctypes.string_at(low, high - low)
+        self._memory = cupy.asarray(np.frombuffer(self._before, np.uint8))
+        self.array = cupy.ndarray(*self._layout, self._memory.data + offset, values.strides)
 
     def assert_untouched(self):
-        assert self._bytes() == self._before, "an operand was written to"
+        assert self._memory.get().tobytes() == self._before, "an operand was written to"
 
     def read(self):
-        return np.ndarray(*self._layout, self._bytes(), *self._position).copy()
+        return np.ndarray(*self._layout, self._memory.get(), *self._position).copy()
 
 
 class _ExactTarget(Target):
@@ -150,20 +137,18 @@ class _ExactTarget(Target):
 
 
 def _watched_gpu():
-    from cuda.bindings import driver
+    import cupy
 
     from matmill.runtime.cuda import compiler
-    from matmill.runtime.cuda.device import Allocation, CudaDevice
-    from matmill.runtime.cuda.status import check as checked
 
-    def allocate(device, size, stream):
+    def allocate(size):
         """Never freed, so that no scratch is one that an earlier kernel has filled."""
-        with device.current():
-            return Allocation(int(checked(driver.cuMemAlloc(max(size, 1)), "allocating")))
+        pointer = cupy.cuda.runtime.malloc(max(size, 1))
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, size, None, 0), 0)
 
-    CudaDevice.allocate = allocate
+    cupy.cuda.set_allocator(allocate)
     compiler._OPTIONS += ("--generate-line-info",)
-    return _ExactTarget("cuda")
+    return _ExactTarget("cuda", library="cupy")
 
 
 def _seeds(product):
