@@ -25,6 +25,7 @@ from matmill.runtime.program import Gemm, GemmOperand, Gpu, Kernel, Launch, int6
 from matmill.strategy import Program, UnsuitableError
 
 _THREADS = 256
+_SPLIT_TILE = 128  # The side of its float32 tiles, where it splits K.
 _HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
 _SHORTEST_PADDED_SIDE = 256
 _SHORTEST_SYRK_SIDE = 2048  # It never splits K, so its tiles alone must fill the card.
@@ -262,8 +263,9 @@ class _Cost:
             moving *= gpu.rates.cublas_vector_caution * (self._vector_traffic if count > 1 else 1)
         else:
             moving *= self._matrix_traffic
-            # It splits K for a single matrix, as far as that leaves the card short of results.
+            # It splits K for a single matrix, which fills the card unless its tiles are part empty.
             filled = results / (gpu.multiprocessors * gpu.rates.cublas_split_results)
+            filled *= min(m, n) < _SPLIT_TILE
             long_sum += k * self._chain * (1 if count > 1 else min(1, filled))
         each_matrix = gpu.rates.cublas_matrix_clocks * count / (gpu.multiprocessors * gpu.clock)
         device = serial + overlapped(padded * self._multiply, moving, each_matrix, long_sum)
