@@ -1,6 +1,7 @@
 """A few rows of a against all of b, which is read once, along whichever way it lies.
 
 Both kernels fill a tile of totals, from lines that they have first made dense and of one type.
+For a single row they read four lines of b in place at once, since one alone leaves memory idle.
 """
 
 from __future__ import annotations
@@ -56,14 +57,18 @@ def _by_rows(kernel: CpuKernel, total_type: np.dtype[Any]) -> Function:
         totals: Any, rows: int, cols: int, a: Any, at_a: int, b: Any, at_b: int, s: Any
     ) -> None:
         line = new_line()
-        for p in range(s.k):
-            at = at_b + p * s.b_row
-            if rows == 1 and s.b_col == 1:  # Used once, so not worth gathering.
-                x = read_a(a[at_a + p * s.a_col])
-                for j in range(cols):
-                    totals[j] = add(totals[j], x, read_b(b[at + j]))
-                continue
-            gather_b(line, 0, b, at, s.b_col, cols)
+        fours = s.k // 4 if rows == 1 and s.b_col == 1 else 0
+        for p in range(fours):
+            at, at_x = at_b + 4 * p * s.b_row, at_a + 4 * p * s.a_col
+            w, x = read_a(a[at_x]), read_a(a[at_x + s.a_col])
+            y, z = read_a(a[at_x + 2 * s.a_col]), read_a(a[at_x + 3 * s.a_col])
+            for j in range(cols):
+                total = add(totals[j], w, read_b(b[at + j]))
+                total = add(total, x, read_b(b[at + s.b_row + j]))
+                total = add(total, y, read_b(b[at + 2 * s.b_row + j]))
+                totals[j] = add(total, z, read_b(b[at + 3 * s.b_row + j]))
+        for p in range(4 * fours, s.k):
+            gather_b(line, 0, b, at_b + p * s.b_row, s.b_col, cols)
             for i in range(rows):
                 x = read_a(a[at_a + i * s.a_row + p * s.a_col])
                 for j in range(cols):
@@ -93,9 +98,21 @@ def _by_dots(kernel: CpuKernel, total_type: np.dtype[Any]) -> Function:
             depth = min(stretch, s.k - first)
             for i in range(rows):
                 gather_a(lines, i * depth, a, at_a + i * s.a_row + first * s.a_col, s.a_col, depth)
-            for j in range(cols):
+            in_place = rows == 1 and s.b_row == 1  # Used once, so not worth gathering.
+            fours = cols // 4 if in_place else 0
+            for j in range(fours):
+                at, apart = at_b + first + j * s.b_col, fours * s.b_col
+                w = x = y = z = zero
+                for p in range(depth):
+                    w = add(w, lines[p], read_b(b[at + p]))
+                    x = add(x, lines[p], read_b(b[at + apart + p]))
+                    y = add(y, lines[p], read_b(b[at + 2 * apart + p]))
+                    z = add(z, lines[p], read_b(b[at + 3 * apart + p]))
+                for i, part in enumerate((w, x, y, z)):
+                    totals[j + i * fours] = add_total(totals[j + i * fours], part, one)
+            for j in range(4 * fours, cols):
                 at = at_b + first * s.b_row + j * s.b_col
-                if rows == 1 and s.b_row == 1:  # Used once, so not worth gathering.
+                if in_place:
                     dot = zero
                     for p in range(depth):
                         dot = add(dot, lines[p], read_b(b[at + p]))
