@@ -111,7 +111,7 @@ class Rates:
     cublas_seconds: float = 4.13e-06
     cublas_half_issue: float = 1.42
     cublas_float32_issue: float = 1.53
-    cublas_float64_issue: float = 1.43
+    cublas_float64_issue: float = 1.25
     cublas_complex_issue: float = 0.845  # Over that of its real type.
     cublas_unaligned_half_issue: float = 7.74
     cublas_half_epilogue: float = 42.3  # As so many more elements of K.
