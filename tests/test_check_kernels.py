@@ -70,6 +70,14 @@ FAULTS = {
         ("naive", STORE, f"if (beta == 0) C[row * ldc + col] = sum; else {STORE}"),
         "wrong-scale", "beta == 0", "with beta = 0",
     ),
+    "no beta where alpha is 1": (
+        ("naive", STORE, f"if (alpha == 1 && beta) C[row * ldc + col] += sum; else {STORE}"),
+        "wrong-scale", "alpha == 1", "with alpha = 1",
+    ),
+    "no sum where both are 1": (
+        ("naive", STORE, f"if (alpha == 1 && beta == 1) C[row * ldc + col] = sum; else {STORE}"),
+        "wrong-scale", "alpha == 1", "with alpha = beta = 1",
+    ),
     "no beta": (("naive", "beta * C", "C"), "wrong-scale", "C[row", "should be 3 times"),
     "the transpose": (("tiled", *SQUARE, "C[row * N + col]", "C[col * N + row]"), "transposed",
         "C[col", "transpose"),

@@ -44,8 +44,16 @@ class Mode(Enum):
 
     PLAIN = ""
     GAPS = ", with gaps between the rows or the matrices"
-    NO_BETA = ", with beta = 0"  # Many kernels have a branch for it.
+    NO_BETA = ", with beta = 0"  # Many kernels have a branch for this, and for the next two.
+    NO_ALPHA = ", with alpha = 1"
+    ADDING = ", with alpha = beta = 1"
     HARD = ", on values that test the sums"
+
+    @property
+    def scalars(self) -> tuple[int, int]:
+        """Alpha and beta."""
+        alpha = 1 if self in (Mode.NO_ALPHA, Mode.ADDING, Mode.HARD) else ALPHA
+        return alpha, {Mode.NO_BETA: 0, Mode.ADDING: 1, Mode.HARD: 0}.get(self, BETA)
 
 
 @dataclass
@@ -157,7 +165,7 @@ def make_operands(
     first, second, third = (x.name for x in convention.operands)
     product = Product(size, (first, second, third), (a, b, c), convention.layout or ROW_MAJOR)
     product = _spaced(product, convention, _GAPS if mode is Mode.GAPS else (0, 0, 0))
-    alpha, beta = {Mode.HARD: (1, 0), Mode.NO_BETA: (ALPHA, 0)}.get(mode, (ALPHA, BETA))
+    alpha, beta = mode.scalars
     product = replace(product, alpha=alpha if convention.gives("alpha") else 1)
     product = replace(product, beta=beta if convention.gives("beta") else 0)
     names = size.names | {"alpha": alpha, "beta": beta}
@@ -208,7 +216,7 @@ def attempt(
     # A host function's own stores leave no flags.
     values = values._replace(after=after, written=values.written | (after != values.before))
     if known:
-        beta = 0 if mode in (Mode.HARD, Mode.NO_BETA) else known.beta
+        beta = min(known.beta, mode.scalars[1])  # Its beta may scale another input than C.
         options = [replace(product, layout=known.layout, shared=known.shared, beta=beta)]
     else:
         reads_c = bool(pointers[C].has(Flag.READ, buffers).any())

@@ -39,7 +39,8 @@ def check_claim(
         log.add(doubt)
     attempter = functools.partial(attempt, callee, convention, product)
     modes = [Mode.GAPS] * any(map(convention.gives, PITCHES + STRIDES))
-    modes += [Mode.NO_BETA] * convention.gives("beta")
+    modes += [Mode.NO_BETA, Mode.ADDING] * convention.gives("beta")
+    modes += [Mode.NO_ALPHA] * convention.gives("alpha")
     sweep = Sweep(log, attempter, convention.allowed, modes, is_guessed, {product.size: first})
     right = sweep.run(product.size, settings.sizes)
     if right and product.beta == 1:
