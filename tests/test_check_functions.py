@@ -29,6 +29,15 @@ def by_whole_tiles(a, b):
     return a[:, :k] @ b[:k]
 
 
+def without_rows_of_zeros(a, b):
+    return np.where(a.any(1, keepdims=True), a @ b, np.nan)
+
+
+def until_a_tile_of_zeros(a, b):
+    k = next((x for x in range(0, len(b), 64) if not a[:, x : x + 64].any()), len(b))
+    return a[:, :k] @ b[:k]
+
+
 @pytest.mark.parametrize(
     ("function", "dtype", "kind", "words"),
     [
@@ -42,6 +51,9 @@ def by_whole_tiles(a, b):
         (lambda a, b: (a.astype("f") @ b.astype("f")).astype("i4"), "int32", "narrow-sum",
             "in a float"),
         (lambda a, b: a.astype("f2").astype("f") @ b, None, "precision", "narrower type"),
+        (without_rows_of_zeros, None, "wrong-product", "with zeros in the operands"),
+        (until_a_tile_of_zeros, None, "wrong-product", "first tiles along K"),
+        (lambda a, b: a @ b if b.any() else b, None, "wrong-shape", "with only zeros"),
         (lambda a, b: a.sum(), None, "wrong-shape", "the product is float32 (64, 96)"),
         (lambda a, b: (a @ b).astype(int), None, "wrong-shape", "it returns int64"),
         (lambda a, b: a @ b + range(int(a.max() % 1 == 0))[0], None, "exception", "test the sums"),

@@ -17,6 +17,12 @@ WHOLE, READ = "__syncthreads();  // The tiles", "__syncthreads();  // All have"
 SQUARE = "int M, int N, int K) {", "int N) { const int M = N, K = N;"
 HALVES = "#define", "#include <cuda_fp16.h>\n#define", "float", "half", ": 0;", ": half(0);"
 STORE = "C[row * ldc + col] = alpha"
+SUM, A_IS_ZERO = "sum += A[row * lda + k] * B[k * ldb + col];", "if (A[row * lda + k] == 0)"
+TILE_IS_ZERO = "if (!__syncthreads_or(a[y][x] != 0))"
+NO_STORE_OF_ZEROS = (
+    "sum = 0;", "sum = 0; int any = 0;", WHOLE, "any |= __syncthreads_or(b[y][x] != 0); //",
+    "if (row < M &&", "if (any && row < M &&",
+)  # fmt: skip
 STRIDED = (
     "int K) {",
     """int K, int batch, int strideA, int strideB, int strideC) {
@@ -78,6 +84,26 @@ FAULTS = {
         ("naive", STORE, f"if (alpha == 1 && beta == 1) C[row * ldc + col] = sum; else {STORE}"),
         "wrong-scale", "alpha == 1", "with alpha = beta = 1",
     ),
+    "a wrong sign where nothing is scaled": (
+        ("naive", STORE, f"if (alpha == 1 && !beta) C[row * ldc + col] = -sum; else {STORE}"),
+        "wrong-scale", "alpha == 1", "with alpha = 1 and beta = 0",
+    ),
+    "a zero ends the sum": (("naive", SUM, f"{{ {A_IS_ZERO} break; {SUM} }}"), "wrong-product",
+        "break", "with zeros in the operands"),
+    "a zero skips a step": (
+        ("naive", SUM, f"{{ {A_IS_ZERO} continue; sum += A[row * lda + k] * B[col]; B += ldb; }}"),
+        "wrong-product", "continue", "right where no element is zero",
+    ),
+    "a zero is never passed": (("naive", "k++", "", SUM, f"{{ {A_IS_ZERO} continue; {SUM} k++; }}"),
+        "hang", "", "with zeros"),
+    "a zero skips a barrier": (
+        ("tiled", READ, f"if (row < M && first < K - x && !a[y][x]) continue; {READ}"),
+        "divergent-barrier", "__syncthreads", "with zeros",
+    ),
+    "a tile of zeros ends the sum": (("tiled", WHOLE, f"{TILE_IS_ZERO} break; //"), "wrong-product",
+        "sum +=", "with zeros"),
+    "a tile of zeros is not stored": (("tiled", *NO_STORE_OF_ZEROS), "never-written", "if (any",
+        "with zeros"),
     "no beta": (("naive", "beta * C", "C"), "wrong-scale", "C[row", "should be 3 times"),
     "the transpose": (("tiled", *SQUARE, "C[row * N + col]", "C[col * N + row]"), "transposed",
         "C[col", "transpose"),
@@ -140,6 +166,11 @@ RIGHT = {
         ("tiled", *STRIDED, "(first + y) * N + col", "col * K + first + y"), {}, "B column-major"),
     "no gaps, by an assertion": (("naive", "float sum", "assert(lda == K); float sum"), {},
         "row-major"),
+    "zeros are skipped": (("naive", SUM, f"{{ {A_IS_ZERO} continue; {SUM} }}"), {}, "row-major"),
+    "tiles of zeros are skipped": (("tiled", WHOLE, f"{TILE_IS_ZERO} continue; //"), {},
+        "row-major"),
+    "zeros are not added": (("tiled", "col < N) C", "col < N && sum) C", "] = sum", "] += sum"), {},
+        "C = A @ B + C"),
     "a bias": (("tiled", "float* C", "const float* shift, float* C", "= sum;",
         "= sum + shift[col];"), {}, "C = A @ B"),
     "fixed sizes": (("tiled", ", int M, int N, int K", "", "#define",
@@ -184,6 +215,11 @@ def test_a_fault_does_not_hide_the_block_that_the_source_names(tmp_path):
     report = check_text(changed(*FAULTS["a barrier in a branch"][0]), tmp_path)
     assert "launched as --block 16x16" in report.checked[0]
     assert "32×64×48" in report.checked[1]
+
+
+def test_a_sample_of_the_blocks_shows_what_zeros_leave_unwritten(tmp_path):
+    report = check_text(changed("tiled", *NO_STORE_OF_ZEROS), tmp_path, size=256)
+    assert_errors(report, ("never-written", "", "zeros in the operands"))
 
 
 def test_the_vector_example():

@@ -9,6 +9,18 @@ pytestmark = [pytest.mark.emulator, needs_host_code]
 
 LAUNCH = "multiply<<<grid, block>>>(d_a, d_b, d_c, m, k, n);"
 COPY_BACK = "cudaMemcpy(c.data(), d_c, m * n * sizeof(float), cudaMemcpyDeviceToHost);"
+SUM, STORE = "sum += A[row * K + k] * B[k * N + col];", "C[row * N + col] = sum;"
+CLEARED = "dim3 block", "cudaMemset(d_c, 0, 4 * m * n); dim3 block"
+
+
+def scaling(branch, scalars):
+    """The changes that give it an alpha and a beta, and a branch for some of their values."""
+    return (
+        "int N) {", "int N, float alpha, float beta) {", "m, k, n);", f"m, k, n, {scalars});",
+        STORE, f"float& c = C[row * N + col]; {branch} else c = alpha * sum + beta * c;", *CLEARED,
+    )  # fmt: skip
+
+
 FAULTS = {
     "too many threads": (("block(16, 16)", "block(40, 40)"), "illegal-launch", "<<<",
         "1,600 threads"),
@@ -42,6 +54,20 @@ FAULTS = {
         ("row >= M", "row >= 0", LAUNCH, f"cudaMemset(d_c, 0, 4 * m * n); {LAUNCH}"),
         "never-written", "void multiply", "writes nothing",
     ),
+    "a zero ends the sum": ((SUM, f"{{ if (!A[row * K + k]) break; {SUM} }}"), "wrong-product",
+        "break", "with zeros in the operands"),
+    "a zero is not stored": (
+        (SUM, f"{SUM} for (int k = 0; !A[row * K + k];) if (++k == K) return;"), "never-written",
+        STORE, "with zeros in the operands",
+    ),
+    "a branch for alpha = 1": (scaling("if (alpha == 1) c = sum;", "1, 0"), "wrong-scale",
+        "alpha == 1", "with alpha = beta = 1"),
+    "a branch for no scaling": (scaling("if (alpha == 1 && !beta) c = -sum;", "1, 0"),
+        "wrong-scale", "alpha == 1", "with alpha = 1 and beta = 0"),
+    "a branch for adding": (scaling("if (alpha == 1 && beta == 1) c += 2 * sum;", "1, 1"),
+        "wrong-scale", "alpha == 1", "with alpha = beta = 1"),
+    "a branch for its own alpha": (scaling("if (alpha < 0) c = sum;", "-1, 0"), "wrong-scale",
+        "alpha < 0", "with alpha = -1 and beta = 0"),
     "its own check": (("6 * k", "7 * k"), "exit-status", "", "status 1"),
 }  # fmt: skip
 
@@ -50,6 +76,17 @@ FAULTS = {
 def test_a_fault_gets_its_one_cause(fault, tmp_path):
     change, *expected = FAULTS[fault]
     assert_errors(check_text(changed("program", *change), tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [(STORE, f"if (sum) {STORE}", *CLEARED), scaling("if (beta == 1 && !sum) return;", "1, 1")],
+    ids=["cleared", "added to"],
+)
+def test_zeros_need_not_be_stored_where_the_result_is_there_already(change, tmp_path):
+    report = check_text(changed("program", *change), tmp_path)
+    assert_errors(report)
+    assert "@ B" in report.checked[0]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from typing import Protocol
 
 from matmill.checker.building.debug_info import Field, Signature
@@ -16,8 +15,6 @@ from matmill.checker.launches import Launch, Run, Runner, cloned, packed
 from matmill.checker.log import finding
 from matmill.checker.products.coverage import Footprint, footprint_of, never_written
 from matmill.checker.products.model import (
-    ALPHA,
-    BETA,
     ROW_MAJOR,
     SHARINGS,
     A,
@@ -28,6 +25,7 @@ from matmill.checker.products.model import (
     best_fit,
     likely_betas,
 )
+from matmill.checker.products.modes import Mode, put_zeros
 from matmill.checker.products.pointers import Pointer, fill, values_in
 from matmill.checker.products.verdicts import Result
 from matmill.checker.report import Finding
@@ -35,25 +33,8 @@ from matmill.checker.settings import Size, evaluate_one, within_limit
 from matmill.runtime.emulator.abi import Flag
 from matmill.runtime.emulator.machine import Buffer
 
-_BRIEF_SECONDS = 0.1
+_BRIEF_SECONDS = 0.04
 _GAPS = 16, 32, 48  # Unequal, so that no operand's leading dimension serves for another's.
-
-
-class Mode(Enum):
-    """What a call is given. Each has the words that follow its size in a finding."""
-
-    PLAIN = ""
-    GAPS = ", with gaps between the rows or the matrices"
-    NO_BETA = ", with beta = 0"  # Many kernels have a branch for this, and for the next two.
-    NO_ALPHA = ", with alpha = 1"
-    ADDING = ", with alpha = beta = 1"
-    HARD = ", on values that test the sums"
-
-    @property
-    def scalars(self) -> tuple[int, int]:
-        """Alpha and beta."""
-        alpha = 1 if self in (Mode.NO_ALPHA, Mode.ADDING, Mode.HARD) else ALPHA
-        return alpha, {Mode.NO_BETA: 0, Mode.ADDING: 1, Mode.HARD: 0}.get(self, BETA)
 
 
 @dataclass
@@ -65,21 +46,25 @@ class Attempt:
     is_refused: bool = False  # The code itself has said that it does not take this size.
 
     @functools.cached_property
-    def _wrong(self) -> Array:
+    def wrong(self) -> Array:
         return self.result.wrong()
 
     @property
     def written(self) -> Array:
         return self.result.product.view(C, self.result.values.written)
 
+    @functools.cached_property
+    def done(self) -> Array:
+        return self.result.done()
+
     @property
     def is_whole(self) -> bool:
-        return bool(self.written.all()) or any(x.is_sampled for x in self.result.runs)
+        return bool(self.done.all()) or any(x.is_sampled for x in self.result.runs)
 
     @property
     def passes(self) -> bool:
         is_clean = not any(x.is_error for x in self.faults)
-        return is_clean and self.share == 1 and self.is_whole and not self._wrong.any()
+        return is_clean and self.share == 1 and self.is_whole and not self.wrong.any()
 
     @property
     def score(self) -> tuple[float, ...]:
@@ -89,7 +74,7 @@ class Attempt:
 
     @functools.cached_property
     def mistake(self) -> Finding | None:
-        return self.result.named_mistake(self._wrong) if self._wrong.any() else None
+        return self.result.named_mistake(self.wrong) if self.wrong.any() else None
 
     def errors(self) -> Iterator[Finding]:
         """The root cause first."""
@@ -106,8 +91,8 @@ class Attempt:
         yield from faults
         if self.mistake and has_ended:
             yield self.mistake
-        elif self._wrong.any() and not faults:
-            yield result.wrong_product(self._wrong)
+        elif self.wrong.any() and not faults:
+            yield result.wrong_product(self.wrong)
 
 
 class Callee(Protocol):
@@ -208,6 +193,10 @@ def attempt(
     """`known` is the reading that earlier attempts have settled on."""
     operands = make_operands(callee, convention, size, mode)
     product, buffers, pointers = operands.product, operands.buffers, operands.pointers
+    if known:
+        beta = min(known.beta, mode.scalars[1])  # Its beta may scale another input than C.
+        product = replace(product, layout=known.layout, shared=known.shared, beta=beta)
+        put_zeros(product, pointers[A].elements(buffers), pointers[B].elements(buffers), mode)
     before = cloned(buffers)
     callee.runner.patience = _BRIEF_SECONDS if is_brief else Runner.patience
     called = callee.call(operands.arguments, buffers, size)
@@ -215,12 +204,8 @@ def attempt(
     after = values.after.copy()
     # A host function's own stores leave no flags.
     values = values._replace(after=after, written=values.written | (after != values.before))
-    if known:
-        beta = min(known.beta, mode.scalars[1])  # Its beta may scale another input than C.
-        options = [replace(product, layout=known.layout, shared=known.shared, beta=beta)]
-    else:
-        reads_c = bool(pointers[C].has(Flag.READ, buffers).any())
-        options = list(readings(product, convention, len(pointers) > 3, reads_c))
+    reads_c = bool(pointers[C].has(Flag.READ, buffers).any())
+    options = [product] if known else readings(product, convention, len(pointers) > 3, reads_c)
     best, share = best_fit(options, values)
     result, faults = Result(best or product, values, called.runs, pointers), called.findings
     for which in (A, B):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from matmill.checker.claims.attempts import Callee, Mode, attempt
+from matmill.checker.claims.attempts import Callee, attempt
 from matmill.checker.claims.conventions import PITCHES, STRIDES, conventions
 from matmill.checker.claims.kernels import BareKernel
 from matmill.checker.claims.probing import Guess, probe
 from matmill.checker.claims.sweep import Sweep
 from matmill.checker.log import Log, note
 from matmill.checker.products.model import C
+from matmill.checker.products.modes import Mode, scalings
 from matmill.checker.settings import Settings
 
 
@@ -39,8 +40,7 @@ def check_claim(
         log.add(doubt)
     attempter = functools.partial(attempt, callee, convention, product)
     modes = [Mode.GAPS] * any(map(convention.gives, PITCHES + STRIDES))
-    modes += [Mode.NO_BETA, Mode.ADDING] * convention.gives("beta")
-    modes += [Mode.NO_ALPHA] * convention.gives("alpha")
+    modes += scalings(convention.gives("alpha"), convention.gives("beta"))
     sweep = Sweep(log, attempter, convention.allowed, modes, is_guessed, {product.size: first})
     right = sweep.run(product.size, settings.sizes)
     if right and product.beta == 1:

@@ -8,16 +8,18 @@ import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from matmill.arrays import as_dtype
-from matmill.checker.claims.attempts import Attempt, Mode
+from matmill.checker.claims.attempts import Attempt
 from matmill.checker.claims.probing import WHOLE_TILES
 from matmill.checker.claims.sweep import Sweep
 from matmill.checker.log import Log, finding
-from matmill.checker.products.model import Array, Product, Values, best_fit, random_values
+from matmill.checker.products.model import A, Array, B, Product, Values, best_fit, random_values
+from matmill.checker.products.modes import Mode, put_zeros
 from matmill.checker.products.verdicts import Result
 from matmill.checker.report import Finding, ObstacleError
 from matmill.checker.settings import Size
@@ -50,17 +52,20 @@ class _Function:
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.line: Line | None = code and Line(code.co_filename, code.co_firstlineno)
 
-    def _operands(self, size: Size, is_hard: bool, seed: int) -> list[Array]:
-        shapes, dtypes = ((size.m, size.k), (size.k, size.n)), (self.dtype,) * 3
-        return [
-            random_values(x * y, dtypes, i, size.k, is_hard, seed).reshape(x, y)
-            for i, (x, y) in enumerate(shapes)
-        ]
+    def _operands(self, product: Product, mode: Mode, seed: int) -> list[Array]:
+        a, b = (
+            random_values(
+                product.span(x), product.dtypes, x, product.size.k, mode is Mode.HARD, seed
+            )
+            for x in (A, B)
+        )
+        put_zeros(product, a, b, mode, seed)
+        return [a.reshape(product.shape(A)), b.reshape(product.shape(B))]
 
     def attempt(self, size: Size, mode: Mode = Mode.PLAIN, is_brief: bool = False) -> Attempt:
         """Twice on the same arrays, with new values in them for the second call."""
-        is_hard = mode is Mode.HARD
-        earlier, operands = (self._operands(size, is_hard, seed) for seed in (1, 0))
+        product = Product(size, ("a", "b", "the result"), (self.dtype,) * 3)
+        earlier, operands = (self._operands(product, mode, seed) for seed in (1, 0))
         arrays, faults = [_sent(x, self.library) for x in earlier], list[Finding]()
         got, is_refused = np.zeros((size.m, size.n), self.dtype), False
         try:
@@ -79,7 +84,7 @@ class _Function:
             if result.shape == got.shape and _can_hold(result.dtype, self.dtype):
                 got = result
                 faults += self._changed_inputs(arrays, operands)
-                faults += self._staleness(operands, first, kept, got, is_hard)
+                faults += self._staleness(operands, first, kept, got, mode is Mode.HARD)
             else:
                 returned, wanted = f"{result.dtype} {result.shape}", f"{self.dtype} {got.shape}"
                 message = f"it returns {returned}, and the product is {wanted}"
@@ -87,7 +92,7 @@ class _Function:
         written = np.full(got.size, not faults)
         a, b = (x.ravel() for x in operands)
         outcome = Values(a, b, np.zeros(got.size, got.dtype), got.ravel(), written)
-        product = Product(size, ("a", "b", "the result"), (self.dtype, self.dtype, got.dtype))
+        product = replace(product, dtypes=(self.dtype, self.dtype, got.dtype))
         _, share = best_fit([product], outcome)
         return Attempt(Result(product, outcome, line=self.line), share, faults, None, is_refused)
 

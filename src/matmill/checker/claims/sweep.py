@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from matmill.checker.claims.attempts import Attempt, Attempter, Mode
+from matmill.checker.claims.attempts import Attempt, Attempter
+from matmill.checker.claims.branches import briefly, errors_in, errors_on_zeros, told
 from matmill.checker.faults import STRAY
 from matmill.checker.log import Log, note
 from matmill.checker.notes import speed_notes
 from matmill.checker.products.model import C
+from matmill.checker.products.modes import Mode
 from matmill.checker.report import Finding
 from matmill.checker.settings import Size
 
@@ -42,7 +44,7 @@ class Sweep:
     log: Log
     attempter: Attempter
     allowed: Callable[[Size], Size]
-    modes: Sequence[Mode] = ()  # Those beside the plain and the hard one that it can be called in.
+    modes: Sequence[Mode] = ()  # Those that its parameters add to the ones for any product.
     is_launch_guessed: bool = False
     tried: dict[Size, Attempt] = field(default_factory=dict)
 
@@ -75,21 +77,17 @@ class Sweep:
             self.log.add(self._only_some_sizes(right, failing))
         elif failing or not right:
             size = (failing or sizes)[0]
-            self._report(size, self.at(size).errors())
+            self.log.add(*told(self.at(size).errors(), size))
         if right:
             sizes += self._harder(right, is_free=not asked, is_whole_tiles=bool(failing))
         self._conclude(sizes)
         return right
 
-    def _report(self, size: Size, errors: Iterable[Finding], mode: Mode = Mode.PLAIN) -> None:
-        self.log.add(*(replace(x, message=f"{x.message} (at {size}{mode.value})") for x in errors))
-
     def _harder(self, right: Size, is_free: bool, is_whole_tiles: bool) -> list[Size]:
         """The other modes, and each size made long in turn. Returns the new sizes."""
-        for mode in self.modes:
-            other = self._briefly(right, mode, lambda x: not x.passes)
-            if not (other.passes or other.is_refused):
-                self._report(right, other.errors(), mode)
+        errors = {mode: errors_in(self.attempter, right, mode) for mode in self.modes}
+        self.log.add(*(x for each in errors.values() for x in each))
+        self.log.add(*errors_on_zeros(self.attempter, right))
         start = right if is_whole_tiles else Size(9, 0, 11)
         long = self.allowed(start._replace(k=_LONG_K, batch=1))
         is_affordable = is_free and long.k == _LONG_K and long.multiplications < 1 << 24
@@ -98,27 +96,21 @@ class Sweep:
         if is_free and not (is_whole_tiles or self.is_launch_guessed):
             sizes += [x for x in _TALL_AND_WIDE if self.allowed(x) == x]
         for size in () if is_whole_tiles else filter(self.fails, sizes):
-            self._report(size, self.at(size).errors())
-        self._test_sums(long if is_affordable and self.at(long).passes else right)
+            self.log.add(*told(self.at(size).errors(), size))
+        # A fault in the branch that the hard values take would be blamed on a narrow type.
+        if not any(errors[x] for x in errors if x.scalars != Mode.PLAIN.scalars):
+            self._test_sums(long if is_affordable and self.at(long).passes else right)
         attempt = self.at(right)
         self.log.add(*attempt.faults)
         for run in attempt.result.runs if self.log.errors == self._errors else ():
             self.log.add(*speed_notes(run, attempt.result.product.least_bytes))
         return sizes
 
-    def _briefly(self, size: Size, mode: Mode, seems_wrong: Callable[[Attempt], object]) -> Attempt:
-        """A few blocks show a mode's faults. But part of a split K looks like one too."""
-        attempt = self.attempter(size, mode, is_brief=True)
-        is_sampled = any(run.is_sampled for run in attempt.result.runs)
-        if is_sampled and (seems_wrong(attempt) or not attempt.written.any()):
-            return self.attempter(size, mode)
-        return attempt
-
     def _test_sums(self, size: Size) -> None:
-        hard = self._briefly(size, Mode.HARD, lambda x: x.result.lost_precision())
+        hard = briefly(self.attempter, size, Mode.HARD, lambda x: x.result.lost_precision())
         if not hard.is_refused:
-            self._report(size, (x for x in hard.faults if x.is_error), Mode.HARD)
-        self._report(size, filter(None, [hard.result.lost_precision()]))
+            self.log.add(*told((x for x in hard.faults if x.is_error), size, Mode.HARD.value))
+        self.log.add(*told(filter(None, [hard.result.lost_precision()]), size))
 
     def _conclude(self, sizes: list[Size]) -> None:
         for size in sizes:

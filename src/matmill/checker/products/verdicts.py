@@ -52,6 +52,15 @@ class Result:
         product.view(C, wrong)[:] = differs & product.view(C, values.written)
         return np.asarray(wrong)
 
+    def done(self) -> Array:
+        """Marks the results that were written, or need not be, since there is nothing to add."""
+        product, values = self.product, self.values
+        written = product.view(C, values.written)
+        if written.all():
+            return written
+        sums, before = product.sums(values.a, values.b), product.view(C, values.before)
+        return np.asarray(written | ((sums == 0) & (product.finished(sums, before) == before)))
+
     def line_of(self, place: str | int) -> Line | None:
         if not self.runs:
             return self.line

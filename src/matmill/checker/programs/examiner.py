@@ -19,11 +19,11 @@ from matmill.checker.notes import speed_notes
 from matmill.checker.products.coverage import footprint_of, never_written
 from matmill.checker.products.mistakes import layout_mistake
 from matmill.checker.products.model import ROW_MAJOR, C, Product
-from matmill.checker.products.pointers import values_in
 from matmill.checker.products.verdicts import Result, speaks_of_other_layouts
 from matmill.checker.programs.cublas import Multiplier
 from matmill.checker.programs.memory import EVER_WRITTEN, IN_BYTES, Allocation, note_writes
-from matmill.checker.programs.recognition import Recognised, idleness, recognise, run_again
+from matmill.checker.programs.recognition import Recognised, idleness, recognise
+from matmill.checker.programs.reruns import Reruns, has_partial_sums
 from matmill.checker.programs.results import Results, Unwritten
 from matmill.checker.programs.runtime import INVALID_CONFIGURATION, Runtime
 from matmill.checker.report import Finding
@@ -157,25 +157,25 @@ class Examiner:
         result, product, pointers = found.result, found.result.product, list(found.result.pointers)
         (again,), written = result.runs, product.view(C, result.values.written)
         faults = list(findings_of(again, False))
+        is_whole = bool(result.done().all()) or again.is_sampled
         if again.has_faults and not run.has_faults:  # Constant fills hid them.
             log.add(*(replace(x, message=f"{x.message} (on random values)") for x in faults))
         out = holding(run.buffers, pointers[C].address)
         assert out
         self._results.products[out] = product
-        if not (written.all() or again.is_sampled or any(x.kind in STRAY for x in faults)):
+        if not (is_whole or any(x.kind in STRAY for x in faults)):
             footprint = footprint_of(runner, run, before, product, pointers[C])
             store = result.line_of(C)
             describe = functools.partial(never_written, product, written, launch, footprint, store)
             self._results.unwritten.append(Unwritten(out, pointers[C], product, describe))
         if found.wrong:
             is_explained = again.has_faults and found.wrong.kind == "wrong-product"
-            if not (is_explained or _has_partial_sums(again)):
+            if not (is_explained or has_partial_sums(again)):
                 log.add(found.wrong)
             return
-        lost = _on_hard_values(replace(runner, patience=1), found, launch, before)
-        lost = lost or _on_its_own_values(found, run, before)
-        log.add(*filter(None, [self._doubt(launch, result), lost]))
-        seen.is_right = not again.has_faults and (bool(written.all()) or again.is_sampled)
+        log.add(*filter(None, [self._doubt(launch, result)]))
+        log.add(*Reruns(runner, found, run, before).findings())
+        seen.is_right = not again.has_faults and is_whole
         log.add(*speed_notes(run, product.least_bytes) if seen.is_right and not log.errors else ())
 
     def _doubt(self, launch: Launch, result: Result) -> Finding | None:
@@ -210,28 +210,3 @@ def _is_crossed(launch: Launch, product: Product) -> bool:
     passed = re.search(r">>>\s*\(([^;]*)", text)
     words = (y for x in re.findall(r"\w+", passed[1] if passed else "") for y in words_of(x))
     return [x for x in words if x in ("a", "b")][:2] == ["b", "a"]
-
-
-def _has_partial_sums(run: Run) -> bool:
-    """The blocks that a sample leaves out may have had terms to add."""
-    return run.is_sampled and bool(run.launch.kernel.translation.opcodes & {"atom", "red"})
-
-
-def _on_hard_values(
-    runner: Runner, found: Recognised, launch: Launch, before: list[Buffer]
-) -> Finding | None:
-    product, pointers = found.result.product, list(found.result.pointers)
-    neutral = launch.given({x: float(value == product.alpha) for x, value in found.scalars.items()})
-    run, values = run_again(runner, neutral, before, pointers, product.size.k, is_hard=True)
-    result = Result(replace(product, alpha=1, beta=0), values, [run], pointers)
-    return None if _has_partial_sums(run) else result.lost_precision()
-
-
-def _on_its_own_values(found: Recognised, run: Run, before: list[Buffer]) -> Finding | None:
-    if len(found.fields) > 3 or run.outcome.faults or run.is_sampled:
-        return None
-    product, pointers = found.product_in(run.launch), found.pointers_in(run.launch)
-    values, read = values_in(pointers, before, run.buffers), pointers[: 3 if product.beta else 2]
-    is_set = all(x.has(Flag.INITIALISED, before).all() for x in read)
-    is_usable = is_set and np.isfinite(values.a).all() and np.isfinite(values.b).all()
-    return Result(product, values, [run], pointers).lost_precision() if is_usable else None

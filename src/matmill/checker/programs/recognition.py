@@ -24,7 +24,6 @@ from matmill.checker.products.model import (
     B,
     C,
     Product,
-    Values,
     best_fit,
     likely_betas,
 )
@@ -70,16 +69,6 @@ def _pointers(run: Run) -> dict[Field, Pointer]:
             end = min(y for y in (*addresses.values(), buffer.address + buffer.size) if y > address)
             found[x] = Pointer(address, x.dtype, (end - address) // x.dtype.itemsize)
     return found
-
-
-def run_again(
-    runner: Runner, launch: Launch, before: list[Buffer], pointers: list[Pointer], k: int,
-    is_hard: bool,
-) -> tuple[Run, Values]:  # fmt: skip
-    filled = cloned(before)
-    fill(pointers, filled, k, is_hard)
-    run = runner.run(launch, cloned(filled))
-    return run, values_in(pointers, filled, run.buffers)
 
 
 def _by_parameters(
@@ -193,7 +182,10 @@ def recognise(
     if not (readings := _readings(run, fields, pointers, constants)):
         return None
     scalars = _scalars(launch)
-    again, values = run_again(runner, launch.given(scalars), before, pointers, 1, is_hard=False)
+    filled = cloned(before)
+    fill(pointers, filled, 1, is_hard=False)
+    again = runner.run(launch.given(scalars), cloned(filled))
+    values = values_in(pointers, filled, again.buffers)
     alpha = ALPHA if ALPHA in scalars.values() else 1
     beta = BETA if BETA in scalars.values() else None
     reads_c = bool(pointers[C].has(Flag.READ, again.buffers).any())
