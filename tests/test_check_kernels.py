@@ -367,6 +367,13 @@ def test_the_command_prints_lines_as_a_compiler_does_and_json(encoding, tmp_path
     assert (report["status"], report["findings"][0]["line"]) == (1, 8)
 
 
+def test_printing_every_term_is_no_hang_but_printing_for_ever_is(tmp_path):
+    printing = changed("naive", "sum +=", 'printf("%d", k), sum +=')
+    assert check_text(printing, tmp_path, size=8)
+    endless = changed("naive", "float sum = 0;", 'float sum = 0; while (K) printf("%d", row);')
+    assert [x.kind for x in check_text(endless, tmp_path, size=8).errors] == ["hang"]
+
+
 @pytest.mark.parametrize("settings", [{"block": "2000x2000"}, {"shared": 2**50}], ids=str)
 def test_a_launch_far_past_the_limits_is_only_illegal(settings):
     report = matmill.check(KERNELS / "naive.cu", size=8, **settings)

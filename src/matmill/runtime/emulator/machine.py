@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import mmap
 import struct
@@ -25,6 +26,7 @@ from matmill.runtime.emulator.translator.writer import Site
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+_CALLS_IN_A_PAUSE = 8192  # A block that prints each of its terms must not look as if it hung.
 _FIELDS = """kernel thread_entry scheduler_entry parameters grid block cluster dynamic_bytes
     shared_bytes local_bytes stack_bytes poison clusters storage regions region_count sites faults
     trace step cluster_index clusters_done fault_count global_bytes lost_races site thread"""
@@ -208,13 +210,13 @@ def run(
     for name, value in settings.items():
         setattr(launch, name, value)
 
-    stop, is_new, state = None, True, ctypes.addressof(launch)
+    stop, is_new, state, calls = None, True, ctypes.addressof(launch), itertools.count()
     try:
         while (pause := jit.call_runtime("resume", state, is_new)) < Pause.STOPPED:
             is_new = False
             if pause == Pause.CALLING:
                 host_calls.serve(x.sites[launch.site], launch.thread)
-            if pace:
+            if pace and (pause != Pause.CALLING or next(calls) % _CALLS_IN_A_PAUSE == 0):
                 launch.step = pace(
                     launch.clusters_done, launch.clusters, launch.cluster_index, launch.fault_count
                 )
