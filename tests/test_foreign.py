@@ -61,6 +61,16 @@ def with_namespace(make, narrowed=False):
     return Array
 
 
+def test_a_gram_product_of_a_misaligned_host_array_is_symmetric():
+    values = random_values((300, 37), "float32")
+    spare = np.zeros(values.nbytes + 1, np.uint8)
+    x, wrap = spare[1:].view(np.float32).reshape(values.shape), with_namespace(np.empty)
+    x[:] = values
+    assert matmill.plan(wrap(x.T), wrap(x))._job.request.structure.is_gram
+    assert_product(result := matmill.matmul(wrap(x.T), wrap(x)).array, values.T, values)
+    np.testing.assert_array_equal(result, result.T)
+
+
 def check_wrapped(target, wrap, dtype, layout):
     a, b = (laid_out(x, layout) for x in random_operands(9, 20, 11, dtype))
     x, y, out = (target.put(z) for z in (a, b, laid_out(poisoned((9, 11), dtype), layout)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from matmill.arrays import foreign, library_of
 from matmill.arrays.numpy_arrays import address_of
 from matmill.arrays.operations import is_tensor
 from matmill.run.operands import Operands
@@ -17,6 +18,12 @@ from matmill.run.operands import Operands
 def operands_of(a: Any, b: Any, out: Any) -> Operands:
     outputs = () if out is None else (out,)
     operands = Operands((a, b), outputs)
+    if operands.gpu is None and library_of(a) is library_of(b) is None:
+        x, y = (foreign.view(array).to_numpy() for array in (a, b))
+        is_copied_gram = (
+            not x.flags.aligned and x.ndim > 1 and _memory(x, True) == _memory(y, False)
+        )
+        return _GramOperands((a, b), outputs, False) if is_copied_gram else operands
     may_be_copied = operands.gpu is None or (is_tensor(a) and a.is_neg())
     if not (may_be_copied and (memory := _memory(a, True)) and memory == _memory(b, False)):
         return operands
