@@ -241,3 +241,17 @@ def test_a_missing_private_name_is_an_error(monkeypatch):
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
     with pytest.raises(RuntimeError, match=r"needs torch._C._cuda_getCurrentRawStream.*upgrade"):
         runpy.run_path(torch_private.__file__)
+
+
+def test_a_pair_that_was_seen_is_checked_again(place, ones):
+    """Its guard knows nothing of addresses, or of whether gradients are on."""
+    matmul = functools.partial(matmill.matmul, device=place[1])
+    x, w = ones(), ones().requires_grad_()
+    for _ in range(2):
+        with torch.no_grad():
+            assert not matmul(x, w).requires_grad
+        assert matmul(x, w).requires_grad
+    flat, strategy = ones(64 * 64 + 4).half(), None if place == ("cpu", None) else "fused"
+    for start in (0, 0, 1, 4):
+        shifted = flat[start : start + 64 * 64].view(64, 64)
+        assert (matmul(shifted, ones(64, 64).half(), strategy=strategy) == 64).all()

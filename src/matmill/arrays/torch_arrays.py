@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,18 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from matmill.arrays import torch_private
-from matmill.arrays.base import Library, Signature, out_of_memory
+from matmill.arrays.base import Library, Signature, SignaturePair, out_of_memory
 from matmill.arrays.foreign import View
 from matmill.arrays.meaning import sparse_error
 from matmill.arrays.torch_checks import check_memory, check_no_names
-from matmill.arrays.torch_layouts import TORCH_DTYPES, gpu_of, layout_of, learn_layout, seen_with
+from matmill.arrays.torch_layouts import (
+    TORCH_DTYPES,
+    gpu_of,
+    layout_of,
+    learn_layout,
+    remember,
+    seen_with,
+)
 from matmill.arrays.torch_private import (
     empty_on_current_gpu,
     is_in_forward_mode,
@@ -63,6 +71,27 @@ class TorchLibrary(Library):
             return None
         return self, layout.gpu, True, layout, misalignment
 
+    def pair_if_plain(self, a: Any, b: Any) -> SignaturePair:
+        """Aligned tensors that meet again share a guard, which saves a tenth of a small product."""
+        if a is b or is_watched():  # A guard refuses one tensor twice.
+            return super().pair_if_plain(a, b)
+        try:
+            for recognises, (pair, x, y, has_gradients) in (alike := seen_with(a.shape, b.shape)):
+                if (
+                    recognises(a, b)
+                    and not (has_gradients and torch.is_grad_enabled())
+                    and not (a.data_ptr() | b.data_ptr()) % VECTOR_BYTES
+                    and a.untyped_storage().nbytes() >= a.storage_offset() * x.itemsize + x.span
+                    and b.untyped_storage().nbytes() >= b.storage_offset() * y.itemsize + y.span
+                ):
+                    return pair  # type: ignore[no-any-return]
+        except RuntimeError:
+            return None, None
+        first, second = pair = super().pair_if_plain(a, b)
+        if first and second and first[4] == second[4] == 0:
+            remember(alike, (pair, first[3], second[3], a.requires_grad or b.requires_grad), a, b)
+        return pair
+
     def signatures_if_plain(self, arrays: Sequence[Any]) -> list[Signature | None]:
         """Most lists have one layout, whose guard then spares each tensor the other questions."""
         first = self.signature_if_plain(arrays[0]) if arrays else None
@@ -81,14 +110,11 @@ class TorchLibrary(Library):
         ]
 
     def spec(self, signature: Signature) -> ArraySpec:
-        layout, misalignment = signature[3:]
-        alignment = alignment_of(misalignment)
-        return ArraySpec(
-            layout.shape, layout.strides, layout.dtype, alignment, layout.is_conjugated
-        )
+        spec: ArraySpec = signature[3].spec
+        return replace(spec, alignment=alignment_of(signature[4])) if signature[4] else spec
 
     def is_conjugated(self, signature: Signature) -> bool:
-        return bool(signature[3].is_conjugated)
+        return bool(signature[3].spec.is_conjugated)
 
     def plain(self, array: Any) -> Any:
         if array.layout != torch.strided or array.is_nested:

@@ -9,31 +9,31 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from matmill.arrays import torch_private
 from matmill.arrays.torch_checks import has_names, span
 from matmill.dtypes import DEVICE_DTYPES, DType
-from matmill.problem import Shape
+from matmill.problem import VECTOR_BYTES, ArraySpec, Shape
 
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in DEVICE_DTYPES.items()}
 _FROM_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _MOST_ALIKE = 6
+
+#: Guards, each with what is known of the tensors that it passes.
+Seen: TypeAlias = list[tuple[Callable[..., bool], Any]]
 
 
 @dataclass(eq=False, slots=True)
 class TensorLayout:
     """All of a tensor but its address. It is hashed by its identity, which is quick."""
 
-    shape: Shape
-    strides: Shape  # In bytes.
-    dtype: DType
+    spec: ArraySpec  # Where it is aligned.
     gpu: int | None
     span: int  # The bytes from the first element to the end of the last.
     itemsize: int
-    is_conjugated: bool
 
 
 def numpy_dtype(dtype: Any) -> DType:
@@ -50,28 +50,31 @@ def gpu_of(device: Any) -> int | None:
 
 
 def layout_of(tensor: Any) -> TensorLayout:
-    return _layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
+    shape = tuple(tensor.shape)
+    return _layout(shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
 
 
 @functools.lru_cache(16384)
 def _layout(shape: Shape, steps: Shape, theirs: Any, device: Any, is_conj: bool) -> TensorLayout:
     dtype = numpy_dtype(theirs)
     size = dtype.itemsize
-    strides = tuple(map(size.__mul__, steps))
-    return TensorLayout(
-        tuple(shape), strides, dtype, gpu_of(device), span(shape, steps) * size, size, is_conj
-    )
+    spec = ArraySpec(shape, tuple([size * x for x in steps]), dtype, VECTOR_BYTES, is_conj)
+    return TensorLayout(spec, gpu_of(device), span(shape, steps) * size, size)
 
 
-@functools.lru_cache(8192)
-def seen_with(shape: Shape) -> list[tuple[Callable[[Any], bool], TensorLayout]]:
-    """Layouts of this shape, newest first, each after a guard that passes tensors like it."""
+@functools.lru_cache(16384)
+def seen_with(*shapes: Shape) -> Seen:
+    """For one tensor or two of these shapes, newest first."""
     return []
 
 
-def learn_layout(
-    tensor: Any, alike: list[tuple[Callable[[Any], bool], TensorLayout]]
-) -> TensorLayout | None:
+def remember(alike: Seen, known: Any, *tensors: Any) -> None:
+    guard = torch_private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    alike.insert(0, (guard.check, known))
+    del alike[_MOST_ALIKE:]
+
+
+def learn_layout(tensor: Any, alike: Seen) -> TensorLayout | None:
     """Adds it to those that were `seen_with` its shape. None unless the tensor is plain."""
     if not (tensor.is_cuda or tensor.is_cpu) or tensor.dtype not in _FROM_TORCH:
         return None
@@ -84,8 +87,5 @@ def learn_layout(
         or not tensor.untyped_storage().data_ptr()
     ):
         return None
-    layout = layout_of(tensor)
-    guard = torch_private.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    alike.insert(0, (guard.check, layout))
-    del alike[_MOST_ALIKE:]
+    remember(alike, layout := layout_of(tensor), tensor)
     return layout

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from matmill.arrays import SIGNATURES, signature_of
+from matmill.arrays import PAIR_SIGNATURES, SIGNATURES, signature_of
 from matmill.arrays.base import Library
 from matmill.options import Options, Scalars
 from matmill.run.gram_operands import operands_of
@@ -26,7 +26,7 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
 
 def multiply_plain(a: Any, b: Any, out: Any, scalars: Scalars, options: Options) -> Any:
     """The short way, which nearly every call takes. NotImplemented if an array needs more."""
-    x, y = SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
+    x, y = PAIR_SIGNATURES[type(a), type(b)](a, b)
     z = None if out is None else SIGNATURES[type(out)](out)
     if not (x and y and (out is None or (z and not z[0].is_conjugated(z)))):
         return NotImplemented
