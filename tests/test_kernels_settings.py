@@ -9,7 +9,7 @@ from support import BFLOAT16, CUDA, EMULATOR, H100, laid_out, on, random_operand
 
 import matmill
 from matmill.arrays.numpy_arrays import NUMPY
-from matmill.kernels import launches
+from matmill.kernels import launches, tiny
 from matmill.kernels.general import block_tiles
 from matmill.kernels.tensor_core import schemes
 from matmill.options import DEFAULTS
@@ -63,8 +63,18 @@ def test_every_oblong_general_tile(target, tile, layout, splits):
 
 
 @kernels
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "complex128"])
+@pytest.mark.parametrize(("tile", "splits"), [(16, 3), (32, 8), (32, 9)])
+def test_general_adds_few_splits_in_a_cluster_and_more_in_a_launch(target, dtype, tile, splits):
+    a, b = random_values((2, 35, 861), dtype), random_values((861, 18), dtype, 1)
+    scalars = {} if dtype == "bool" else {"alpha": 2, "beta": -3}
+    out = random_values((2, 35, 18), dtype, 2)
+    target.using(General(tile, splits)).check(a, b, out, **scalars)
+
+
+@kernels
 @pytest.mark.parametrize("strategy", [Wgmma((64, 64), splits=2), Mma(64, splits=2)], ids=str)
-@pytest.mark.parametrize("layouts", itertools.product(("rows", "odd"), repeat=2), ids=str)
+@pytest.mark.parametrize("layouts", list(itertools.product(("rows", "odd"), repeat=2)), ids=str)
 def test_partial_sums_have_room_whichever_operands_are_packed(target, strategy, layouts):
     target.using(strategy).check(*map(laid_out, random_operands(24, 256, 16, "float16"), layouts))
 
@@ -86,6 +96,27 @@ def test_every_hopper_tile_and_cluster(target, strategy, dtype, layouts):
     for m, k, n in [(300, 700, 520), (13, 200, 21)]:
         a, b = random_values((3, m, k), dtype), random_values((k, n), dtype, 1)
         target.using(strategy).check(*map(laid_out, (a, b), layouts))
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("dtype", "strategy"),
+    [
+        ("int8", Wgmma((128, 256), (1, 1), 1)),
+        ("float16", Wgmma((128, 256), (1, 1), 1)),
+        ("int32", Wgmma((64, 128), (1, 1), 1)),
+        ("complex64", Wgmma((128, 256), (1, 1), 1)),
+        ("int8", Mma(128, 1)),
+        ("complex64", Mma(64, 1)),
+    ],
+    ids=str,
+)
+def test_tensor_cores_store_rows_that_start_anywhere_in_a_sector(target, dtype, strategy):
+    for m, n in [(21, 301), (75, 37)]:
+        a, b = random_values((2, m, 48), dtype), random_values((2, 48, n), dtype, 1)
+        for layout in ("rows", "odd"):
+            out = laid_out(random_values((2, m, n), dtype, 2), layout)
+            target.using(strategy).check(a, b, out)
 
 
 @on(CUDA)
@@ -204,6 +235,21 @@ def test_tiny_reads_an_unaligned_dense_batch_by_words(target, side, dtype):
 
 
 @kernels
+@pytest.mark.usefixtures("fresh_plans")
+@pytest.mark.parametrize(
+    ("dtype", "a_shape", "b_shape"),
+    [
+        ("float16", (49, 1, 141), (49, 141, 6)),
+        ("int8", (150, 2, 101), (101, 3)),
+        ("uint8", (45, 5), (151, 5, 3)),
+    ],
+)
+def test_tiny_takes_longer_sides_in_a_large_batch(target, dtype, a_shape, b_shape, monkeypatch):
+    monkeypatch.setattr(tiny, "_LEAST_BATCH_BYTES", 0)
+    target.using(Tiny()).check(random_values(a_shape, dtype), random_values(b_shape, dtype, 1))
+
+
+@kernels
 @pytest.mark.parametrize(("first", "second"), [("int8", "uint8"), ("uint8", "int8")])
 def test_tiny_keeps_the_signs_of_bytes_taken_four_at_a_time(target, first, second):
     a, b = random_values((99, 5, 8), first), random_values((99, 8, 6), second)
@@ -218,6 +264,14 @@ def test_outer_stores_rows_of_any_length(target, dtype, layout):
         a, b = random_values((3, m, 3), dtype), random_values((3, 3, n), dtype, 1)
         out = laid_out(random_values((3, m, n), dtype, 2), layout)
         target.using(Outer()).check(a, b, out, beta=2)
+
+
+@kernels
+@pytest.mark.parametrize(("dtype", "k"), [("int8", 1), ("float16", 4), ("float32", 2)])
+def test_outer_runs_on_into_the_next_row_from_any_address(target, dtype, k):
+    for m, n in [(1, 9), (3, 9), (33, 15), (601, 63), (70, 1001)]:  # Matrices start anywhere.
+        a, b = random_values((9, m, k), dtype), random_values((9, k, n), dtype, 1)
+        target.using(Outer()).check(a, b)
 
 
 @kernels

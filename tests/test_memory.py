@@ -62,7 +62,7 @@ def test_a_strategy_that_was_asked_for_is_not_replaced():
     a, b = random_operands(*LONG_SUM)
     out = EMULATOR.put(np.ones((16, 16), np.int32))
     with pytest.raises(MemoryError, match="no room for 4 KiB"):
-        matmill.matmul(a, b, out.array, device="emulator", strategy=General(splits=4))
+        matmill.matmul(a, b, out.array, device="emulator", strategy=General(tile=64, splits=4))
     out.assert_untouched()
 
 

@@ -60,6 +60,11 @@ def test_products_of_all_sizes_share_their_kernels():
     assert len(set().union(*(kernels_of(*shape, "float16") for shape in shapes))) <= 63
 
 
+def test_attention_over_many_heads_does_not_compile_for_each_length():
+    problems = [Case("bfloat16", 8192, 1, length, 32).problem() for length in range(41, 200)]
+    assert "tiny" not in {choose_for_gpu(x, H100, None).strategy.name for x in problems}
+
+
 @pytest.mark.parametrize("side", [32, 64, 128])
 def test_small_aligned_products_do_not_compile_for_tensor_cores(side):
     assert kernels_of(side, 2 * side, side, "float16") == kernels_of(3, 5, 7, "float16")

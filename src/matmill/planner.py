@@ -72,7 +72,9 @@ class Choice(Generic[S]):
     def mirror(self, gpu: Gpu) -> Launch | None:
         """The launch that must follow the panels of a Gram product, if any."""
         p = self.problem
-        is_cut = p.structure.is_gram and len(self.panels) > 1 and not is_integer(p.dtype)
+        if not p.structure.is_gram:
+            return None
+        is_cut = len(self.panels) > 1 and not is_integer(p.dtype)
         is_needed = is_cut or any(panel.program.needs_mirror for panel in self.panels)
         return mirror_launch(p.folded(), gpu) if is_needed else None
 
@@ -176,10 +178,11 @@ def pick(spec: Spec, sizes: Sizes, forced: Strategy | None) -> Candidate | None:
             break
         strategy, family = families[index]
         try:
-            variants, handicap = family.variants(sizes), family.handicap
+            variants = family.variants(sizes)
         except UnsuitableError:
             continue
         for variant in variants:
+            handicap = family.handicap + variant.handicap
             if handicap + multiplications * variant.cost.multiply_seconds >= least:
                 continue
             for call, device, splits in variant.estimates(spec, sizes):
@@ -225,8 +228,7 @@ def search(problem: Problem, gpu: Gpu, forced: Strategy | None) -> Choice[Kernel
             raise UnsuitableError("it takes no groups")
         panels = _in_panels(strategy, problem, gpu)
         seconds = sum(_call_seconds(panel.program, gpu) for panel in panels)
-        if isinstance(strategy, TunedStrategy):
-            seconds += family_of(strategy, spec_of(problem.folded(), gpu)).handicap
+        seconds += panels[0].program.handicap
         scratch = max(panel.program.scratch_bytes for panel in panels)
         return Choice(problem, strategy, seconds, panels, scratch)
 

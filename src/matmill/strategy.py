@@ -79,6 +79,7 @@ class Program:
     scratch_bytes: int = 0
     gemm: Gemm | None = None
     loop: Loop | None = None
+    handicap: float = 0.0  # Seconds that the planner holds against it.
     needs_mirror: bool = False  # Of a Gram product, only the lower triangle is final.
 
 

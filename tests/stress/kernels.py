@@ -40,6 +40,7 @@ PRODUCTS = [
     _product(General((128, 24), 2), (132, 70, 17), "float32", "columns rows rows"),
     _product(General(48, 3), (2, 49, 70, 47), "int64", "odd columns reversed", alpha=3, beta=-2),
     _product(General(16, 40), (5, 700, 3), "complex64", "columns odd stepped"),
+    _product(General(32, 5), (33, 170, 35), "float64", beta=2),
     _product(General(32, 1), (33, 18, 35), "int32", "misaligned rows misaligned", beta=2),
     _product(General(32, 1), (33, 18, 35), "int64", modulus=2**61 - 1),
     _product(General(32, 1), (33, 18, 35), "int64", overflow="raise", beta=2),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from matmill.dtypes import DType, accumulator
 from matmill.kernels.spec import Schedule, Sizes, Spec
@@ -16,7 +17,7 @@ from matmill.runtime.program import Gpu
 from matmill.strategy import UnsuitableError
 
 _MOST_SCHEDULED = 2**30  # Sizes and tiles, which scheduler.cuh counts in 32 bits.
-_SHORTEST_PACKED_LINE = 32  # A shorter one leaves lanes idle, and takes as long.
+_L2_SHARE = 0.8  # That operands can keep. A result takes twice its size, since each call's is new.
 _MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
 
 
@@ -60,15 +61,29 @@ class Traffic:
         gpu = spec.gpu
         each, (a, b, out) = factor / gpu.bandwidth, sizes or [x.dtype.itemsize for x in spec[:3]]
         l2 = gpu.l2_bytes * each
-        return cls(a * each, b * each, out * each, l2 / 2, gpu.rates.l2_speedup, l2)
+        return cls(a * each, b * each, out * each, l2 * _L2_SHARE, gpu.rates.l2_speedup, l2)
 
     def seconds(self, sizes: Sizes) -> float:
         m, n, k, count, a_count, b_count = sizes
         a, b = m * k * self.a, n * k * self.b
-        total = count * m * n * self.out
+        total = out = count * m * n * self.out
         total += a * (count if a > self.reread else a_count)
         total += b * (count if b > self.reread else b_count)
-        return total if total > self.cached else total / self.l2_speedup
+        return total if total + out > self.cached else total / self.l2_speedup
+
+
+class PackingCost(NamedTuple):
+    """The launches before a main loop."""
+
+    once: float
+    a: float  # For each element.
+    b: float
+    shortest_line: float
+
+    def seconds(self, sizes: Sizes) -> float:
+        m, n, k, _, a_count, b_count = sizes
+        lines = a_count * m * self.a + b_count * n * self.b
+        return self.once + lines * max(k, self.shortest_line)
 
 
 @dataclass(slots=True)
@@ -90,10 +105,11 @@ class TiledCost:
     line_bytes: tuple[float, float]  # Loaded in a step, for each line of A and of B in the tile.
     splits: int | None = None  # If they were asked for.
     longest_split: int = 1 << 62  # Of K. Past it, K is split whatever was asked.
+    cluster_splits: int = 1  # So many parts of K need no second launch.
     matrices: int = 1  # That share a block.
     cluster: tuple[int, int] = (1, 1)
     launches: int = 1
-    packing: tuple[float, float, float] = (0.0, 0.0, 0.0)  # Once, and for an element of A and of B.
+    packing: PackingCost | None = None
     slowdown: float = 1.0
     schedule: Schedule = Schedule.RECTANGLE
     multiply_seconds: float = field(init=False)
@@ -105,10 +121,12 @@ class TiledCost:
         volume = math.prod(self.tile) * self.matrices * gpu.multiprocessors
         self.multiply_seconds = self.slowdown * self.step_clocks / (volume * gpu.clock)
         loads = (x / rates.l2_bytes_per_clock for x in self.line_bytes)
+        sum_bytes = self.tile[0] * self.tile[1] * self.spec.sum_dtype.itemsize
         self._terms = (
             *(x / gpu.clock for x in (*clocks, *loads)),
-            rates.launch_seconds + self.packing[0],
+            rates.launch_seconds,
             rates.split_k_traffic * self.spec.sum_dtype.itemsize / gpu.bandwidth,
+            rates.split_k_cluster_clocks * sum_bytes / gpu.clock,
             host_seconds(rates, self.launches),
         )
 
@@ -142,18 +160,20 @@ class TiledCost:
         if filling <= fewest:
             return [fewest]
         # A wide result's partial sums can cost more than half the card standing idle.
-        return [fewest, filling] if filling // 2 <= fewest else [fewest, filling, filling // 2]
+        fewer = {filling // 2, min(filling, self.cluster_splits)}
+        return [fewest, filling, *(x for x in fewer if fewest < x < filling)]
 
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
-        m, n, k, count, a_count, b_count = sizes
-        step, tile, step_wait, tile_wait, a_line, b_line, serial, partial, host = self._terms
+        m, n, k, count, _, _ = sizes
+        step, tile, step_wait, tile_wait, a_line, b_line, serial, partial, remote, host = (
+            self._terms
+        )
         (rows, cols, depth), gpu = self.tile, self.spec.gpu
         tiles, moving = self.tiles(m, n, count), self.traffic.seconds(sizes)
         if self.schedule == Schedule.ROW_GROUPS:  # A group's last tile is half empty on average.
             tiles = self.tiles(count * (m + rows * self.cluster[0] // 2), n, 1)
         loading = (m if m < rows else rows) * a_line + (n if n < cols else cols) * b_line
-        packed = max(k, _SHORTEST_PACKED_LINE)
-        serial += packed * (a_count * m * self.packing[1] + b_count * n * self.packing[2])
+        serial += self.packing.seconds(sizes) if self.packing else 0
         estimates = []
         for splits in self.split_counts(tiles, k):
             steps = -(-k // (splits * depth))
@@ -165,9 +185,11 @@ class TiledCost:
             shares = max(blocks / gpu.multiprocessors, rounds / gpu.rates.l2_lone_speedup)
             busy = overlapped(issuing, waiting, shares * steps * loading, moving)
             device = serial + self.slowdown * busy
-            if blocks > tiles:
+            if is_combined := blocks > tiles * self.cluster_splits:
                 device += gpu.rates.split_k_seconds + blocks // tiles * count * m * n * partial
-            call = call_seconds(host + gpu.rates.host_launch if blocks > tiles else host, device)
+            elif blocks > tiles:
+                device += gpu.rates.split_k_cluster_seconds + rounds * remote
+            call = call_seconds(host + gpu.rates.host_launch if is_combined else host, device)
             estimates.append((call, device, splits))
         return estimates
 

@@ -19,7 +19,7 @@ from matmill.kernels.launches import MOST_BLOCKS, SPLITS, SplitK, check_setting,
 from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem, ceil_div, round_up
-from matmill.runtime.program import Kernel, Launch
+from matmill.runtime.program import LARGEST_CLUSTER, Kernel, Launch
 from matmill.strategy import Program, UnsuitableError
 
 _SMALL_SIDE = 32  # Tiles up to this serve small products, so each has one kernel for them all.
@@ -65,6 +65,7 @@ class BlockTile(NamedTuple):
             "TILE_M": self.rows,
             "TILE_N": self.cols,
             "TILE_K": self.depth,
+            "HAS_CLUSTERS": False,
             "THREAD_M": self.thread_rows,
             "THREAD_N": self.thread_cols,
             "CHAIN": (chain - chain % self.depth) * is_long,
@@ -171,7 +172,7 @@ class _Family(Family):
                 and tile != self._tiles[-1]
             ):
                 continue
-            if tiles * side * side < 0.9 * least_area:
+            if tiles * side * side < 0.9 * least_area or side == _SMALL_SIDE:
                 chosen.append(self._variant(tile, tile.is_long(self._spec, k)))
                 if tiles >= 2 * self._spec.gpu.multiprocessors:
                     least_area = tiles * side * side
@@ -190,17 +191,19 @@ class _Variant(Variant):
     def __init__(self, spec: Spec, splits: int | None, tile: BlockTile, is_long: bool) -> None:
         self.name = str(tile.side) if tile.rows == tile.cols else f"{tile.rows}x{tile.cols}"
         self._spec, self._tile = spec, tile
+        self.handicap = spec.gpu.rates.large_tile_handicap * (tile.side > _SMALL_SIDE)
         self._constants, self.schedule = tile.constants(spec, is_long), spec.schedule
         self.cost: TiledCost = _cost(spec, splits, tile, self._constants)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         tile = self._tile
         step = _INVARIANT_CHAIN if self._spec.structure.is_invariant else tile.depth
-        split = SplitK(p, self._spec, splits, step, self.schedule)
+        split = SplitK(p, self._spec, splits, step, self.schedule, self.cost.cluster_splits)
         # Each block must walk along all the groups, so there they take tile after tile.
         most = self.cost.resident if p.structure.ragged else MOST_BLOCKS
-        blocks = min(self.cost.most_tiles(p, split.count), most)
-        launch = Launch(self.kernel(split.count > 1), blocks, tile.threads, (split.problem_struct,))
+        blocks = min(self.cost.most_tiles(p, split.count), most - most % split.cluster)
+        kernel, structs = self.kernel(bool(split.combine)), (split.problem_struct,)
+        launch = Launch(kernel, blocks, tile.threads, structs, cluster=split.cluster)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
@@ -209,7 +212,7 @@ class _Variant(Variant):
             source,
             self._spec,
             tile.threads,
-            self._constants,
+            {**self._constants, "HAS_CLUSTERS": self.cost.cluster_splits > 1 and not is_split},
             out_width=tile.vector,
             is_split=is_split,
             schedule=self.schedule,
@@ -230,6 +233,13 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
     long = spec.a if tile.rows > tile.cols else spec.b
     is_streamed = tile.rows != tile.cols and not long.by_rows and long.dtype.itemsize == 4
     traffic = rates.general_streaming_traffic if is_streamed else rates.general_traffic
+    # A cluster adds in another order than combine.cu, and only small tiles have room for its sums.
+    has_clusters = (
+        gpu.capability == (9, 0)
+        and tile.side <= _SMALL_SIDE
+        and spec.schedule == Schedule.RECTANGLE
+        and not (spec.structure.is_invariant or spec.is_modular)
+    )
     return TiledCost(
         spec,
         tile[:3],
@@ -243,5 +253,6 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
         line_bytes=(tile.depth * spec.a.dtype.itemsize, tile.depth * spec.b.dtype.itemsize),
         splits=splits,
         longest_split=_INVARIANT_SPLIT if spec.structure.is_invariant else 1 << 62,
+        cluster_splits=LARGEST_CLUSTER if has_clusters else 1,
         schedule=spec.schedule,
     )

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from matmill.dtypes import accumulator, scaling_dtype
-from matmill.kernels.spec import Schedule, Spec
-from matmill.problem import ORDINARY, Problem, ceil_div, round_up
+from matmill.kernels.spec import Layout, Schedule, Spec
+from matmill.problem import ORDINARY, SECTOR_BYTES, Problem, ceil_div, round_up
 from matmill.runtime.program import Constant, Kernel, Launch, int64s
+from matmill.strategy import UnsuitableError
 
 MOST_BLOCKS = 2**31 - 1
 SPLITS = range(1, 65537)
@@ -72,6 +73,16 @@ def make_kernel(
     return Kernel(source, tuple({**shared, **constants}.items()))
 
 
+def staged_bytes(out: Layout, rows: int, cols: int) -> int:
+    """Of a `StagedOutput` in sectors.cuh."""
+    return rows * (round_up(cols * out.dtype.itemsize, SECTOR_BYTES) + SECTOR_BYTES)
+
+
+def check_stageable(p: Problem) -> None:
+    if abs(p.out.row_stride) * p.out.dtype.itemsize >= 2**31:
+        raise UnsuitableError("it counts the result's strides in 32 bits")
+
+
 def problem_struct(p: Problem, splits: int = 1, split_length: int = 0) -> bytes:
     """`Problem` in problem.cuh."""
     a, b, out = p.a, p.b, p.out
@@ -93,9 +104,12 @@ def _nest_fields(p: Problem) -> Iterator[int]:
 
 
 class SplitK:
-    """K in at most `wanted` parts, each a whole number of steps, which other blocks sum."""
+    """K in at most `wanted` parts, each a whole number of steps, which other blocks sum.
 
-    __slots__ = ("combine", "count", "problem_struct", "scratch_bytes")
+    Up to `cluster_splits` parts are added within a cluster, and more by a second launch.
+    """
+
+    __slots__ = ("cluster", "combine", "count", "problem_struct", "scratch_bytes")
 
     def __init__(
         self,
@@ -104,13 +118,15 @@ class SplitK:
         wanted: int,
         step: int,
         schedule: Schedule = Schedule.RECTANGLE,
+        cluster_splits: int = 1,
     ) -> None:
         length = step * -(-p.k // (wanted * step)) or step
         self.count = -(-p.k // length) or 1
         self.problem_struct = problem_struct(p, self.count, length)
         self.scratch_bytes = 0  # For the partial sums, which lie at the start of the scratch.
         self.combine: tuple[Launch, ...] = ()  # The launch that adds them.
-        if self.count > 1:
+        self.cluster = self.count if self.count <= cluster_splits else 1
+        if self.count > self.cluster:
             results = (1 if schedule == Schedule.ROW_GROUPS else p.count) * p.m * p.n
             lanes = 32 if self.count > 32 else 1
             kernel, size = _combine_kernel(spec, lanes, schedule)

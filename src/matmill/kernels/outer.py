@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,14 +17,18 @@ from matmill.kernels.costs import (
 from matmill.kernels.launches import MOST_BLOCKS, make_kernel, problem_struct
 from matmill.kernels.spec import Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
-from matmill.problem import SECTOR_BYTES, Problem, ceil_div
+from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Problem, ceil_div
 from matmill.runtime.program import Kernel, Launch, int64s
 from matmill.strategy import Program, UnsuitableError
 
 _LONGEST_K = 8
+_LONGEST_STRADDLING_K = 4  # Past it, loading a second row of A costs what the wide store saves.
 _THREADS = 128
+_BLOCKS_PER_SM = 8  # More would each have too few laps to repay loading B.
 _HELD_BYTES = 128  # Of B, by one thread.
-_MOST_LAPS = 32
+_WIDTHS = 8, 4, 2, 1
+_SHORTEST_RUN_BYTES = 8  # Shorter stores cannot keep up with memory.
+_FEWEST_LAPS, _FEW_LAPS, _MOST_LAPS = 4, 8, 32
 _LONGEST_SIDE = 2**30
 
 
@@ -42,36 +47,62 @@ class _Family(Family):
     def __init__(self, spec: Spec) -> None:
         self.handicap = spec.gpu.rates.special_kernel_handicap
         self.multiply_seconds = least_multiply_seconds(spec)
-        self._variant = functools.cache(functools.partial(_Variant, spec))
+        self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
 
     def variants(self, sizes: Sizes) -> list[Variant]:
-        if sizes.k > _LONGEST_K:
+        (m, n, k, count, _, _), spec, variants = sizes, self._spec, list[Variant]()
+        if k > _LONGEST_K:
             raise UnsuitableError(f"it takes K up to {_LONGEST_K}")
-        return [self._variant(sizes.k, min(sizes.m, _MOST_LAPS))]
+        threads = _BLOCKS_PER_SM * _THREADS * spec.gpu.multiprocessors
+        for width, straddles in _runs(spec, n, k):
+            period = width // math.gcd(width, spec.out.length_divisor)
+            bands = m // max(period, ceil_div(_THREADS * width, n)) or 1
+            laps = min(_MOST_LAPS, bands, max(_FEWEST_LAPS, count * m * n // (width * threads)))
+            variants.append(self._variant(k, width, straddles, laps, min(32, 32 * width // n)))
+        return variants
+
+
+def _runs(spec: Spec, n: int, k: int) -> Iterator[tuple[int, bool]]:
+    """The widest that keeps within a row; and, if that is narrow, the widest that straddles."""
+    out, size = spec.out, spec.out.dtype.itemsize
+    most = min(_HELD_BYTES // (k * spec.sum_dtype.itemsize), VECTOR_BYTES // size) or 1
+    widths = [w for w in _WIDTHS if w <= most]
+    whole = next(w for w in widths if out.length_divisor % w == 0 and out.vector_width(w) == w)
+    yield whole, False
+    is_narrow = whole < widths[0] and whole * size < _SHORTEST_RUN_BYTES
+    if is_narrow and spec.out_is_dense and n >= widths[0] and k <= _LONGEST_STRADDLING_K:
+        yield widths[0], True
 
 
 class _Variant(Variant):
-    name = "bands"
+    """A thread's run of `width` results `straddles` rows, or lies within one.
 
-    def __init__(self, spec: Spec, k: int, rows: int) -> None:
-        out, gpu, rates = spec.out, spec.gpu, spec.gpu.rates
-        widths = (w for w in (8, 4, 2) if out.length_divisor % w == 0 and out.vector_width(w) == w)
-        width = next((w for w in widths if w * k * spec.sum_dtype.itemsize <= _HELD_BYTES), 1)
-        self._spec, self._k, self._width = spec, k, width
-        # A thread loads its own columns of B, which only many rows repay.
-        loads = 1 / width + (8 if spec.b.by_rows else 1) / rows
-        multiply = loads * rates.outer_term_clocks + 1 / multiplies_per_clock(spec.sum_dtype, gpu)
+    A warp's runs together cover `warp_rows` whole rows.
+    """
+
+    def __init__(
+        self, spec: Spec, k: int, width: int, straddles: bool, laps: int, warp_rows: int
+    ) -> None:
+        self.name = "straddling" if straddles else "bands"
+        self._spec, self._k, self._width, self._straddles = spec, k, width, straddles
+        gpu, rates = spec.gpu, spec.gpu.rates
+        multiply = rates.outer_term_clocks / width + 1 / multiplies_per_clock(spec.sum_dtype, gpu)
+        multiply *= 1 + (straddles and warp_rows > 0)  # Most warps then multiply two rows.
+        multiply += rates.outer_row_clocks * warp_rows / (32 * width)
+        multiply += rates.outer_bool_clocks * (spec.dtype.kind == "b")
+        # A thread finds its place and loads its own columns of B, which only many laps repay.
+        load = rates.outer_gather_clocks if spec.b.by_rows else rates.outer_load_clocks
+        multiply += load / laps
+        result = (rates.outer_result_clocks + rates.outer_thread_clocks / laps) / width
         traffic = Traffic.of(spec, rates.outer_traffic)
-        self.cost = StreamingCost(
-            gpu, traffic, rates.outer_result_clocks / width, multiply, rates.outer_matrix_clocks
-        )
+        self.cost = StreamingCost(gpu, traffic, result, multiply, rates.outer_matrix_clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         rows = _band_rows(p, self._width)
         across, bands = ceil_div(rows * p.n, self._width * _THREADS), ceil_div(p.m, rows)
-        # Enough blocks to fill the card twice, if there is the work for them.
-        down = ceil_div(32 * self._spec.gpu.multiprocessors, p.count * across)
-        laps = ceil_div(bands, max(min(down, ceil_div(bands, 4)), ceil_div(bands, _MOST_LAPS)))
+        down = ceil_div(_BLOCKS_PER_SM * self._spec.gpu.multiprocessors, p.count * across)
+        down = min(down, ceil_div(bands, _FEWEST_LAPS))
+        laps = ceil_div(bands, max(down, ceil_div(bands, _MOST_LAPS)))
         down = ceil_div(bands, laps)
         blocks = p.count * across * down
         if max(p.m, rows * p.n) > _LONGEST_SIDE or blocks > MOST_BLOCKS:
@@ -82,13 +113,16 @@ class _Variant(Variant):
     def _make_kernel(self, has_laps: bool) -> Kernel:
         spec, k, width = self._spec, self._k, self._width
         in_flight = 1 if not has_laps else 4 if k * spec.a.dtype.itemsize <= 16 else 2
-        constants = {"K": k, "WIDTH": width, "IN_FLIGHT": in_flight}
+        constants = {"K": k, "WIDTH": width, "IN_FLIGHT": in_flight, "STRADDLES": self._straddles}
         source = Path(__file__).with_suffix(".cu")
-        return make_kernel(source, spec, _THREADS, constants, out_width=width)
+        return make_kernel(source, spec, _THREADS, {**constants, "OUT_WIDTH": width})
 
 
 def _band_rows(p: Problem, width: int) -> int:
-    """A whole number of sectors, and enough for a few blocks."""
-    sector = max(1, SECTOR_BYTES // p.out.dtype.itemsize)
-    period = sector // math.gcd(sector, p.n)
-    return min(p.m, period * ceil_div(4 * _THREADS * width, period * p.n))
+    """Whole sectors, and a few blocks; or whole runs and one block, where that leaves few laps."""
+    for unit, blocks in ((max(1, SECTOR_BYTES // p.out.dtype.itemsize), 4), (width, 1)):
+        period = unit // math.gcd(unit, p.n)
+        rows = period * ceil_div(blocks * _THREADS * width, period * p.n)
+        if rows * _FEW_LAPS <= p.m:
+            break
+    return min(p.m, rows)

@@ -5,7 +5,8 @@
 // two ends. Rows that follow each other with no gap leave as one.
 #include "epilogue.cuh"
 
-template <int ROWS, int COLS>
+// WORKERS threads share the tile: a block, or a warp.
+template <int ROWS, int COLS, int WORKERS>
 struct StagedOutput {
   using Element = Output::Element;
   static constexpr int VECTOR = 16 / sizeof(Element), SECTOR = 2 * VECTOR;
@@ -28,11 +29,12 @@ struct StagedOutput {
         cols(valid_count(col, out.n, COLS)),
         staged(storage.elements + (element_address(corner) & VECTOR - 1)) {}
 
-  // Stages two neighbours, from an even column.
+  // Stages N neighbours, from a column that N divides.
+  template <int N>
   INLINE void put(int row, int col, const Accumulator* acc) const {
-    constexpr int WIDTH = smaller(2, OUT_WIDTH);
+    constexpr int WIDTH = smaller(N, OUT_WIDTH);
     UNROLL
-    for (int i = 0; i < 2; i += WIDTH) {
+    for (int i = 0; i < N; i += WIDTH) {
       const int valid = cols - col - i;
       Vector<Element, WIDTH> old = {}, values = {};
       if constexpr (HAS_BETA && !SPLIT_K)
@@ -43,19 +45,19 @@ struct StagedOutput {
     }
   }
 
-  // The whole block calls this, once all have been put.
-  INLINE void copy_out() const {
+  // Every worker calls this, once all have been put.
+  INLINE void copy_out(uint32 worker) const {
     if (is_contiguous) {
-      copy_runs<1>(1, rows * cols, rows * cols / VECTOR);
+      copy_runs<1>(worker, 1, rows * cols, rows * cols / VECTOR);
     } else {
-      copy_runs<ROWS>(rows, cols, ceil_div(COLS, VECTOR));
+      copy_runs<ROWS>(worker, rows, cols, ceil_div(COLS, VECTOR));
     }
   }
 
  private:
   // Runs that are PERIOD apart begin at the same offset in a sector, so a thread finds it once.
   template <int MOST_RUNS>
-  INLINE void copy_runs(int runs, int length, uint32 vectors) const {
+  INLINE void copy_runs(uint32 worker, int runs, int length, uint32 vectors) const {
     constexpr int PERIOD = smaller(larger(SECTOR, 16), MOST_RUNS);
     const auto head = [&](int run) -> int {
       return -(element_address(corner) + run * uint32(stride)) % SECTOR;
@@ -72,12 +74,12 @@ struct StagedOutput {
         if (i < runs - run)
           store(offset_by(to, stride * int(sizeof(Element)), i), load<WIDTH>(from + i * pitch));
     };
-    for (uint32 i = threadIdx.x; i < PERIOD * vectors; i += THREADS) {
+    for (uint32 i = worker; i < PERIOD * vectors; i += WORKERS) {
       const int run = PERIOD > 1 ? i / vectors : 0, at = head(run) + (i - run * vectors) * VECTOR;
       if (at < tail(run)) copy(Vector<Element, VECTOR>{}, run, at);
     }
     if ((element_address(corner) | stride | length) % SECTOR == 0) return;
-    for (uint32 i = threadIdx.x; i < PERIOD * 2 * SECTOR; i += THREADS) {
+    for (uint32 i = worker; i < PERIOD * 2 * SECTOR; i += WORKERS) {
       const int run = i / (2 * SECTOR), step = i % SECTOR;
       const int at = i & SECTOR ? tail(run) + step : step < head(run) ? step : length;
       if (at < length) copy(Vector<Element, 1>{}, run, at);

@@ -84,6 +84,7 @@ class Spec(NamedTuple):
     is_modular: bool
     modulus_bytes: int  # That hold a residue; 0 where a bit does.
     batch_rank: int
+    out_is_dense: bool  # Its rows follow each other with no gap.
     out_is_stacked: bool  # Its matrices follow each other row on row.
     gpu: Gpu
     structure: Structure = ORDINARY  # Without its nests.
@@ -107,6 +108,7 @@ def spec_of(p: Problem, gpu: Gpu) -> Spec:
         p.modulus > 0,
         ((p.modulus - 1).bit_length() + 7) // 8 if p.modulus > 2 else 0,
         len(p.batch),
+        out.row_stride in (0, p.n) and out.col_stride in (0, 1),
         p.count > 1 and out.batch_strides == (p.m * out.row_stride,),
         gpu,
     )

@@ -117,9 +117,29 @@ INLINE void read_runs(T (&values)[COUNT], const T* first) {
   }
 }
 
-// Computes the tile at (row, col) of `out`, summed over `depth` from where `a` and `b` begin.
+// Split-K with no second launch: a cluster's first block adds the others' sums to its own.
+INLINE void add_over_cluster(Accumulator (&acc)[THREAD_M][THREAD_N], int blocks) {
+  __shared__ Accumulator partials[THREAD_M * THREAD_N][THREADS];
+  UNROLL
+  for (int i = 0; i < THREAD_M * THREAD_N; ++i)
+    partials[i][threadIdx.x] = acc[i / THREAD_N][i % THREAD_N];
+  cluster_sync();
+  for (int rank = 1; rank < blocks && blockIdx.x % blocks == 0; ++rank) {
+    const Accumulator* theirs = map_shared_rank(&partials[0][threadIdx.x], rank);
+    UNROLL
+    for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
+      Accumulator& sum = acc[i / THREAD_N][i % THREAD_N];
+      sum = Arithmetic::add(sum, theirs[i * THREADS]);
+    }
+  }
+  cluster_sync();  // A block's shared memory must outlive the reads.
+}
+
+// Computes the tile at (row, col) of `out`, summed over `depth` from where `a` and `b` begin, and
+// over the blocks of the cluster.
 template <class Rows, class Cols>
-INLINE void multiply_tile(Rows a, Cols b, int64 depth, Output out, int64 row, int64 col) {
+INLINE void multiply_tile(Rows a, Cols b, int64 depth, Output out, int64 row, int64 col,
+                          int cluster = 1) {
   __shared__ SharedTile<A, TILE_M> a_shared[2];
   __shared__ SharedTile<B, TILE_N> b_shared[2];
   Loader<A, TILE_M, A_ALONG_K, A_WIDTH, A_NESTED> a_loader(a.from(row, 0),
@@ -160,12 +180,17 @@ INLINE void multiply_tile(Rows a, Cols b, int64 depth, Output out, int64 row, in
       }
     }
   }
+  auto& sums = LONG_SUMS ? totals : acc;
+  if constexpr (HAS_CLUSTERS) {
+    if (cluster > 1) add_over_cluster(sums, cluster);
+    if (blockIdx.x % cluster) return;
+  }
   UNROLL
   for (int i = 0; i < THREAD_M; ++i) {
     UNROLL
     for (int j = 0; j < THREAD_N; j += RUN)
       out.store<RUN>(row + my_row + i / RUN * RUN * THREADS_M + i % RUN,
-                     col + my_col + j * THREADS_N, &(LONG_SUMS ? totals : acc)[i][j]);
+                     col + my_col + j * THREADS_N, &sums[i][j]);
   }
   __syncthreads();  // The block's next tile reuses the shared memory.
 }
@@ -176,13 +201,16 @@ INLINE void multiply_all_tiles(const Call& call, const Products& p) {
   // The schedulers count in 32 bits, and this takes any size.
   if constexpr (SCHEDULE == RECTANGLE && !ONLY_REFUSED) {
     const int64 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N);
-    for (int64 tile = blockIdx.x; tile < down * across * p.count * p.splits; tile += gridDim.x) {
+    const uint32 cluster = HAS_CLUSTERS ? p.splits : 1;
+    const int64 tiles = down * across * p.count * (HAS_CLUSTERS ? 1 : p.splits);
+    for (int64 tile = blockIdx.x / cluster; tile < tiles; tile += gridDim.x / cluster) {
       int64 rest = tile;
       const int64 col = take(rest, across) * TILE_N, row = take(rest, down) * TILE_M;
-      const int64 matrix = take(rest, p.count), split = rest, first = split * p.split_k;
+      const int64 matrix = take(rest, p.count), split = rest + blockIdx.x % cluster;
+      const int64 first = split * p.split_k;
       multiply_tile(rows_of_a(call, p, matrix).from(0, first),
                     cols_of_b(call, p, matrix).from(0, first), smaller(p.split_k, p.k - first),
-                    Output::of(call, p, matrix, split), row, col);
+                    Output::of(call, p, matrix, split), row, col, cluster);
     }
   } else {
     Scheduler<TILE_M, TILE_N, TILE_K> tiles{call, p};

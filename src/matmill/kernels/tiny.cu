@@ -85,16 +85,17 @@ struct alignas(16) Group {
     fetch_vectors(from, strides, by_rows, count);
   }
 
-  // Whether an unaligned load of this group might pass the array's last byte.
+  // Whether an unaligned load of this group might pass the array's last byte. All threads ask.
   INLINE bool reaches_end(const T* from, const T* array, const Strides& strides, bool by_rows,
                           int count) const {
     const auto reach = [](int size, int64 stride) { return (size - 1) * larger<int64>(stride, 0); };
     int64 last =
         ORDER == DENSE ? (GROUP - 1) * SIZE : reach(MATRICES, strides.batch[BATCH_RANK - 1]);
-    for (int i = 0; TABULATED && i < count; ++i) last = larger(last, offsets[i]);
+    for (int i = threadIdx.x; TABULATED && i < count; i += THREADS) last = larger(last, offsets[i]);
     last +=
         reach(by_rows ? LINES : LENGTH, strides.row) + reach(by_rows ? LENGTH : LINES, strides.col);
-    return overhangs(from + last, array + strides.end);
+    const bool reaches = overhangs(from + last, array + strides.end);
+    return TABULATED ? __syncthreads_or(reaches) : reaches;
   }
 
   INLINE void fetch_singly(const T* from, const Strides& strides, bool by_rows, int count) {
@@ -229,7 +230,7 @@ INLINE void compute_register_tile(const Call& call, const A* a, const B* b, Out*
                                   int lane_n) {
   asm volatile("" ::: "memory");  // Or a whole shared operand would be hoisted into registers.
   Accumulator acc[THREAD_M][THREAD_N] = {};
-  UNROLL
+#pragma unroll 48 / DEPTH
   for (int k = 0; k < K; k += DEPTH)
     multiply_lines(acc, read_lines<Rows, A_ALONG_K, A_LINE_PITCH>(a, lane_m, THREADS_M, k),
                    read_lines<Cols, B_ALONG_K, B_LINE_PITCH>(b, lane_n, THREADS_N, k), K - k);

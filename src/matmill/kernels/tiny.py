@@ -14,7 +14,7 @@ from matmill.kernels.costs import (
 )
 from matmill.kernels.launches import MOST_BLOCKS, problem_struct
 from matmill.kernels.spec import LONGEST_EXACT_SIZE, Sizes, Spec
-from matmill.kernels.tiny_blocks import best_block
+from matmill.kernels.tiny_blocks import BYTES_PER_THREAD, GROUP_BYTES, best_block
 from matmill.kernels.tiny_staging import storage_of
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Matrices, Problem, ceil_div, merge_batch_axes
@@ -22,12 +22,18 @@ from matmill.runtime.program import Launch
 from matmill.strategy import Program, UnsuitableError
 
 _LONGEST_SIDE = LONGEST_EXACT_SIZE
+# For a side past that. Each shape costs a compile, which a program with growing sides would pay
+# at every step; and no two threads share a result.
+_LEAST_BATCH_BYTES, _FEWEST_RESULTS = 128 << 20, 0.5
 _SHORTEST_WALKED_AXIS = 2048  # Along a shorter last axis, too many groups would be part empty.
 
 
 @dataclass(frozen=True)
 class Tiny(TunedStrategy):
-    """Sides up to 40, through shared memory. A tall matrix counts as a batch of its rows."""
+    """Sides up to 40, or over 128 MiB of products of up to 16 KiB each, through shared memory.
+
+    A tall matrix counts as a batch of its rows.
+    """
 
     name = "tiny"
     summary = "a kernel compiled for one tiny shape, moving whole groups of matrices"
@@ -43,43 +49,60 @@ class _Family(Family):
         self._spec, self._variant = spec, functools.cache(functools.partial(_Variant, spec))
 
     def variants(self, sizes: Sizes) -> list[Variant]:
-        short, long = sorted(sizes[:2])
-        if max(short, sizes.k) > _LONGEST_SIDE:
-            raise UnsuitableError(f"it takes sides up to {_LONGEST_SIDE}")
-        if long <= _LONGEST_SIDE:
-            return [self._variant(min(short, 4), min(long, 8), False, False, False)]
-        by_rows = self._spec.a.by_rows and sizes.m > sizes.n
-        is_nested = sizes.matrices > 1
-        small = self._spec.b if sizes.m > sizes.n else self._spec.a
-        regathers = is_nested and long < _SHORTEST_WALKED_AXIS and small.is_scattered
-        return [self._variant(min(short, 4), 2, not by_rows, is_nested, regathers)]
+        m, n, k, count, _, _ = sizes
+        spec, (short, long), variants = self._spec, sorted((m, n)), list[Variant]()
+        a, b, out = (x.dtype.itemsize for x in spec[:3])
+        size = a * m * k + b * k * n + out * m * n
+        results = m * n * BYTES_PER_THREAD / size  # For each thread, at most.
+        is_small = size <= GROUP_BYTES and results > _FEWEST_RESULTS
+        if (is_small and count * size > _LEAST_BATCH_BYTES) or max(long, k) <= _LONGEST_SIDE:
+            rows = min(short, 4, math.ceil(math.sqrt(results)))
+            variants.append(self._variant(rows, min(long, 8, math.ceil(results / rows))))
+        if max(short, k) <= _LONGEST_SIDE < long:
+            by_rows = spec.a.by_rows and m > n
+            crosses_axes = count > 1 and long < _SHORTEST_WALKED_AXIS
+            regathers = crosses_axes and (spec.b if m > n else spec.a).is_scattered
+            variants.append(
+                self._variant(min(short, 4), 2, True, not by_rows, crosses_axes, regathers)
+            )
+        if not variants:
+            raise UnsuitableError(
+                f"it takes sides up to {_LONGEST_SIDE}, or a large batch of small matrices"
+            )
+        return variants
 
 
 class _Variant(Variant):
     """Its estimate is for a typical register tile. The best is sought only once it has won.
 
-    A tall matrix is a batch of its rows. That batch `is_innermost` in memory unless the matrix
-    lies by rows, and `is_nested` where there are several matrices. A group that spans several
-    `regathers` a scattered small operand for each row.
+    A tall matrix that `is_cut` is a batch of its rows. That batch `is_innermost` in memory unless
+    the matrix lies by rows. A group that `crosses_axes` spans several matrices, and `regathers` a
+    scattered small operand for each row.
     """
 
-    name = "groups"
-
     def __init__(
-        self, spec: Spec, rows: int, cols: int, is_innermost: bool, is_nested: bool, regathers: bool
+        self,
+        spec: Spec,
+        rows: int,
+        cols: int,
+        is_cut: bool = False,
+        is_innermost: bool = False,
+        crosses_axes: bool = False,
+        regathers: bool = False,
     ) -> None:
+        self.name, self._is_cut = "rows" if is_cut else "groups", is_cut
         gpu, rates, size = spec.gpu, spec.gpu.rates, spec.a.dtype.itemsize
         arithmetic = 1 / multiplies_per_clock(spec.sum_dtype, gpu)
         reading = rates.tiny_shared_clocks * max(size, 4) * (1 / rows + 1 / cols)
         clocks = (arithmetic + reading) / (4 if size == 1 and spec.dtype.kind in "iu" else 1)
-        clocks *= rates.tiny_nested_issue if is_nested else 1
+        clocks *= rates.tiny_crossing_issue if crosses_axes else 1
         clocks += regathers  # The L1 cache serves one scattered element a clock.
         a, b, out = (x.dtype.itemsize + is_innermost * rates.tiny_innermost_bytes for x in spec[:3])
         self._spec = spec
         self.cost = StreamingCost(gpu, Traffic.of(spec, rates.tiny_traffic, (a, b, out)), 0, clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
-        p = _as_tiny_batch(p)
+        p = _as_batch_of_rows(p) if self._is_cut else p
         crosses_axes = len(p.batch) > 1 and p.batch[-1] < _SHORTEST_WALKED_AXIS
         along_k = _is_along_k(p.a), _is_along_k(p.b.T)
         stored = (
@@ -110,11 +133,9 @@ def _is_along_k(x: Matrices) -> bool:
     return is_free and x.dtype.itemsize == 1
 
 
-def _as_tiny_batch(p: Problem) -> Problem:
+def _as_batch_of_rows(p: Problem) -> Problem:
     if p.n > _LONGEST_SIDE:
         p = p.transposed()
-    if p.m <= _LONGEST_SIDE:
-        return p
     # Several rows to a matrix let a thread use each value of a larger B more than once.
     rows = math.gcd(p.m, 4) if p.n * p.k > 64 and p.a.is_row_major and p.out.is_row_major else 1
     batch = (*p.batch, p.m // rows)

@@ -17,10 +17,10 @@ from matmill.problem import ceil_div, round_up
 from matmill.runtime.program import Constant, Gpu, Kernel
 from matmill.strategy import UnsuitableError
 
-_GROUP_BYTES = 16 << 10  # Small enough for many blocks on an SM, some loading while some multiply.
+GROUP_BYTES = 16 << 10  # Small enough for many blocks on an SM, some loading while some multiply.
 _MOST_THREADS = 256
 _RESIDENT_THREADS = 640
-_BYTES_PER_THREAD = 320  # With more, an SM's shared memory would hold too few threads.
+BYTES_PER_THREAD = 320  # With more, an SM's shared memory would hold too few threads.
 _SUM_REGISTERS = 32
 
 
@@ -94,7 +94,7 @@ class Block:
 
     @functools.cached_property
     def group(self) -> int:
-        work = max(1, _GROUP_BYTES // self.bytes_each, 64 // self.tiles) * self.tiles
+        work = max(1, GROUP_BYTES // self.bytes_each, 64 // self.tiles) * self.tiles
         rounds = _MOST_THREADS if work > _MOST_THREADS else 32
         whole = max(1, work // rounds * rounds // self.tiles)
         return round_up(whole, max(x.group_multiple for x in self.stagings))
@@ -195,5 +195,5 @@ def _blocks(
         stagings = a, b, Staging(stored[2], padded)
         for tile in ((i, j) for i in rows for j in cols if i * j <= most_sums):
             block = Block(spec, stagings, along_k, *tile)
-            if tile == (1, 1) or block.tiles * _BYTES_PER_THREAD >= block.bytes_each:
+            if tile == (1, 1) or block.tiles * BYTES_PER_THREAD >= block.bytes_each:
                 yield block

@@ -35,6 +35,7 @@ class Variant(ABC):
     name: str  # Among its family.
     cost: Cost
     schedule = Schedule.RECTANGLE
+    handicap = 0.0  # Beside its family's.
     is_symmetric = True  # Whether swapping the operands leaves every sum's bits as they were.
 
     def needs_mirror(self, spec: Spec) -> bool:
@@ -84,6 +85,7 @@ class Candidate(NamedTuple):
     def bind(self, p: Problem) -> Program:
         program = self.variant.bind(p, self.splits, self.device_seconds)
         program.needs_mirror = self.spec.structure.is_gram and self.variant.needs_mirror(self.spec)
+        program.handicap = self.handicap
         return program
 
 
@@ -129,10 +131,9 @@ def candidates(strategy: TunedStrategy, p: Problem, gpu: Gpu) -> Iterator[Candid
     spec, sizes = spec_of(p, gpu), sizes_of(p)
     family = family_of(strategy, spec)
     for variant in family.variants(sizes):
+        handicap = family.handicap + variant.handicap
         for call, device, splits in variant.estimates(spec, sizes):
-            yield Candidate(
-                call + family.handicap, device, splits, variant, strategy, family.handicap, spec
-            )
+            yield Candidate(call + handicap, device, splits, variant, strategy, handicap, spec)
 
 
 def host_seconds(rates: Rates, launches: int, uses_cublas: bool = False) -> float:

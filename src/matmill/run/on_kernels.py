@@ -16,6 +16,7 @@ from matmill.run.job import Job, Request
 from matmill.run.loops import over_batch
 from matmill.runtime.program import CALL, KernelDevice, Runner
 from matmill.strategies import General
+from matmill.strategy import Program
 
 _pack_call = CALL.pack
 
@@ -56,11 +57,14 @@ class KernelJob(Job):
 
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         at_a, at_b = self._pointer_a(a), self._pointer_b(b)
-        if out is None and scalars is None and (runner := self._only_runner):
+        if out is None and scalars is None and self._is_aligned:
             # A small product takes longer to ask for than to do, so it gets the shortest way.
-            out = self._allocate()
-            call = _pack_call(at_a, at_b, self._pointer_out(out), 0, self._unscaled)
-            runner(call, self._library.current_stream(self._gpu))
+            at_out = self._pointer_out(out := self._allocate())
+            if runner := self._only_runner:
+                stream = self._library.current_stream(self._gpu)
+                runner(_pack_call(at_a, at_b, at_out, 0, self._unscaled), stream)
+            else:
+                self._launch(at_a, at_b, at_out, self._unscaled)
             return out
         if scalars and self._uses_cublas and self.request.scales_by_zero(scalars):
             return self._lean.run(a, b, out, scalars)
@@ -110,10 +114,19 @@ class KernelJob(Job):
             steps.append((runners[id(p)], p.problem.swapped, *offsets))
         if mirror := self.choice.mirror(self._facts):
             steps.append((device.load([mirror]), False, 0, 0, 0))
-        if len(steps) == 1 and self._is_aligned and not (self._allocate_scratch or steps[0][1]):
+        if self._uses_cublas and len(steps) == 1 and not self._needs_scratch(p):
+            self._allocate_scratch = None
+        if len(steps) == 1 and not (self._allocate_scratch or steps[0][1]):
             self._only_runner = steps[0][0]
         self._steps = steps
         return steps
+
+    def _needs_scratch(self, program: Program) -> bool:
+        """Most of cuBLAS's kernels use no workspace, and allocating one takes 2 µs."""
+        p, gemm = program.problem, program.gemm
+        if program.launches or program.loop or not gemm:
+            return True
+        return self._device.needs_workspace(gemm, (p.a.alignment, p.b.alignment, p.out.alignment))
 
     @functools.cached_property
     def _extents(self) -> list[tuple[int, int]]:

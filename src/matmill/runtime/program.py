@@ -20,6 +20,7 @@ Constant: TypeAlias = bool | int | DType | str  # A type may be given by its nam
 # scratch, then 16 bytes each for alpha, beta and the groups' offsets.
 CALL = struct.Struct("4Q48s")
 BUFFERS = ("a", "b", "out", "scratch")
+LARGEST_CLUSTER = 8  # Of blocks.
 LEGACY_STREAM = 1  # The stream that all threads share, which the array libraries call 0.
 
 
@@ -99,6 +100,7 @@ class Launch:
     tensor_maps: tuple[TensorMap, ...] = ()
     blocks_y: int = 1
     threads_y: int = 1
+    cluster: int = 1  # Of blocks, where the kernel does not say.
 
     def __str__(self) -> str:
         blocks, threads = (
@@ -161,6 +163,9 @@ class KernelDevice(Hashable, Protocol):
 
     def start_cublas(self) -> bool:
         """Loads cuBLAS, and says whether that worked."""
+
+    def needs_workspace(self, gemm: Gemm, alignments: tuple[int, int, int]) -> bool:
+        """For a, b and out that are so aligned. If not, the workspace's address may be 0."""
 
     def read(self, pointer: int, size: int, stream: int) -> bytes:
         """Waits for the stream."""

@@ -24,6 +24,7 @@ class Rates:
     half_mma_lanes: int = 1280
 
     # What the planner prefers. A kernel that serves few shapes must repay its compile.
+    large_tile_handicap: float = 5e-7  # Of `general`, whose small tiles serve the most.
     shared_kernel_handicap: float = 1e-6
     special_kernel_handicap: float = 2e-6
     second_best_handicap: float = 2e-5  # `mma` on floats, where the card has `wgmma`.
@@ -33,97 +34,110 @@ class Rates:
     cublas_vector_caution: float = 1.07  # On an H200 it is 3 to 11% behind `skinny` on vectors.
 
     # Fitted: the host's seconds for a call.
-    host_call: float = 6e-06
-    host_launch: float = 5.4e-06
-    host_cublas: float = 1.5e-05
+    host_call: float = 5e-06
+    host_launch: float = 5.1e-06
+    host_cublas: float = 1.25e-05
 
     # Fitted: what all kernels share. A `traffic` is the time for a byte, over that of a copy's.
-    launch_seconds: float = 1.68e-06
-    l2_speedup: float = 1.38  # Over memory, for arrays that stay in the cache.
-    l2_bytes_per_clock: float = 29.3
-    l2_lone_speedup: float = 1.81
-    split_k_seconds: float = 1.59e-06
-    split_k_traffic: float = 2.7
+    launch_seconds: float = 1.81e-06
+    l2_speedup: float = 1.96  # Over memory, for arrays that stay in the cache.
+    l2_bytes_per_clock: float = 31
+    l2_lone_speedup: float = 1.67
+    split_k_seconds: float = 1.63e-06
+    split_k_cluster_seconds: float = 1.17e-06
+    split_k_cluster_clocks: float = 0.186  # For each byte of a block's sums.
+    split_k_traffic: float = 2.8
 
-    general_float_issue: float = 1.43  # Issue slots for a multiply-add.
-    general_integer_issue: float = 0.992
-    general_step_clocks: float = 43.4  # A warp's.
-    general_load_clocks: float = 1.54
-    general_store_clocks: float = 7.47
-    general_store_latency: float = 15.6
-    general_step_latency: float = 363
-    general_arithmetic_latency: float = 6.48  # A lone warp's time over its share of the SM's.
-    general_traffic: float = 1.43
-    general_streaming_traffic: float = 1.12  # Where an oblong tile reads long runs across K.
+    general_float_issue: float = 1.45  # Issue slots for a multiply-add.
+    general_integer_issue: float = 0.979
+    general_step_clocks: float = 40.5  # A warp's.
+    general_load_clocks: float = 2.39
+    general_store_clocks: float = 7.21
+    general_store_latency: float = 5.67
+    general_step_latency: float = 346
+    general_arithmetic_latency: float = 7.08  # A lone warp's time over its share of the SM's.
+    general_traffic: float = 1.4
+    general_streaming_traffic: float = 1.06  # Where an oblong tile reads long runs across K.
 
-    skinny_multiply_issue: float = 1.86
-    skinny_unpack_clocks: float = 0.315  # For an element narrower than a register.
-    skinny_load_clocks: float = 2.31
-    skinny_store_clocks: float = 11.0
-    skinny_shuffle_clocks: float = 1.3
-    skinny_read_line_clocks: float = 0.477  # For each cache line that a warp's access touches.
-    skinny_write_line_clocks: float = 4.27
-    skinny_step_latency: float = 824
-    skinny_issue_latency: float = 6.75
-    skinny_traffic: float = 1.01
+    skinny_multiply_issue: float = 1.99
+    skinny_unpack_clocks: float = 0.269  # For an element narrower than a register.
+    skinny_load_clocks: float = 2.17
+    skinny_store_clocks: float = 11.1
+    skinny_shuffle_clocks: float = 1.31
+    skinny_read_line_clocks: float = 0.342  # For each cache line that a warp's access touches.
+    skinny_write_line_clocks: float = 3.68
+    skinny_step_latency: float = 793
+    skinny_issue_latency: float = 6.97
+    skinny_traffic: float = 1.05
 
-    tiny_shared_clocks: float = 0.0118  # Reading shared memory, for each byte that is multiplied.
-    tiny_nested_issue: float = 3.68
-    tiny_innermost_bytes: float = 2.05  # More traffic, for each element.
-    tiny_traffic: float = 0.951
+    tiny_shared_clocks: float = 0.00903  # Reading shared memory, for each byte that is multiplied.
+    tiny_crossing_issue: float = 7.32
+    tiny_innermost_bytes: float = 2.41  # More traffic, for each element.
+    tiny_traffic: float = 0.992
 
-    outer_term_clocks: float = 0.0683  # Loading A, for each term of a thread's results.
-    outer_result_clocks: float = 0.288
-    outer_matrix_clocks: float = 153
-    outer_traffic: float = 0.974
+    outer_term_clocks: float = 0.085  # Loading A, for each term of a thread's results.
+    outer_load_clocks: float = 0.202  # Loading an element of B.
+    outer_gather_clocks: float = 0.182  # The same, where B lies along K.
+    outer_row_clocks: float = 0.0482  # More, for each row that a warp's load of A touches.
+    outer_bool_clocks: float = 0.0943
+    outer_thread_clocks: float = 0.777
+    outer_result_clocks: float = 0.17
+    outer_matrix_clocks: float = 111
+    outer_traffic: float = 0.992
 
-    fused_float64_issue: float = 0.594
-    fused_promotion_issue: float = 0.817  # Of float64 sums that start from zero.
+    fused_float64_issue: float = 0.627
+    fused_promotion_issue: float = 0.781  # Of float64 sums that start from zero.
     fused_step_clocks: float = 235  # A warp's.
-    fused_load_clocks: float = 14.0
-    fused_cut_clocks: float = 3.12  # For each register that is cut into planes.
-    fused_tile_clocks: float = 267
-    fused_staging_clocks: float = 63.6  # For each accumulator that leaves through shared memory.
-    fused_ragged_clocks: float = 5460  # For the ends of a tile's rows, of one-byte elements.
-    fused_warp_latency: float = 2.17
-    fused_staging_latency: float = 46.1
-    fused_traffic: float = 1.04
+    fused_load_clocks: float = 13.4
+    fused_cut_clocks: float = 3.6  # For each register that is cut into planes.
+    fused_tile_clocks: float = 253
+    fused_staging_clocks: float = 66.3  # For each accumulator that leaves through shared memory.
+    fused_ragged_clocks: float = 5350  # For the ends of a tile's rows, of one-byte elements.
+    fused_warp_latency: float = 2.13
+    fused_staging_latency: float = 13.4
+    fused_traffic: float = 1.07
 
-    pack_seconds: float = 2.24e-06
-    pack_traffic: float = 1.38
-    unaligned_store_traffic: float = 1.98  # More bytes, for each result that is stored singly.
-    spill_clocks: float = 2.91  # For each 64-bit total.
+    pack_seconds: float = 1.96e-06
+    pack_traffic: float = 1.4
+    pack_shortest_line: float = 37.2  # A shorter one leaves lanes idle, and takes as long.
+    unaligned_store_traffic: float = 25.3  # More bytes, for each result that is stored singly.
+    spill_clocks: float = 3.22  # For each 64-bit total.
 
-    mma_fragment_clocks: float = 4.5  # For each line of a step.
-    mma_pair_clocks: float = 2280  # To start and finish a pair of planes.
-    mma_pair_latency: float = 6520
-    mma_store_clocks: float = 0.293
+    mma_fragment_clocks: float = 4.53  # For each line of a step.
+    mma_pair_clocks: float = 790  # To start and finish a pair of planes.
+    mma_pair_latency: float = 5420
+    mma_store_clocks: float = 0.207
 
-    wgmma_issue: float = 1.14
-    wgmma_step_latency: float = 232
-    wgmma_cluster_latency: float = 197
-    wgmma_l2_traffic: float = 0.958
-    wgmma_pair_clocks: float = 1070
-    wgmma_tile_latency: float = 1310
-    wgmma_store_bytes_per_clock: float = 14.8
-    wgmma_traffic: float = 1.05
+    wgmma_issue: float = 1.11
+    wgmma_step_latency: float = 258
+    wgmma_cluster_latency: float = 117
+    wgmma_l2_traffic: float = 1.02
+    wgmma_pair_clocks: float = 897
+    wgmma_tile_latency: float = 759
+    wgmma_store_bytes_per_clock: float = 12.8
+    wgmma_ragged_clocks: float = 19.2  # For the two ends of a run that starts inside a sector.
+    wgmma_traffic: float = 1.1
 
-    cublas_seconds: float = 4.13e-06
-    cublas_half_issue: float = 1.42
-    cublas_float32_issue: float = 1.53
-    cublas_float64_issue: float = 1.25
-    cublas_complex_issue: float = 0.845  # Over that of its real type.
-    cublas_unaligned_half_issue: float = 7.74
-    cublas_half_epilogue: float = 42.3  # As so many more elements of K.
-    cublas_float_epilogue: float = 25.4
-    cublas_matrix_clocks: float = 770
-    cublas_split_k_seconds: float = 7.06e-08  # Times the square root of K.
-    cublas_float32_chain_clocks: float = 53.1  # For each element of an unsplit K.
-    cublas_split_results: float = 2700  # For each SM.
-    cublas_traffic: float = 1.02
-    cublas_float32_traffic: float = 1.27  # Over that, but for vectors.
-    cublas_unaligned_vector_traffic: float = 1.28  # In a batch.
-    cublas_unaligned_traffic: float = 0.263
+    cublas_seconds: float = 4.4e-06
+    cublas_half_issue: float = 1.37
+    cublas_float32_issue: float = 1.51
+    cublas_float64_issue: float = 1.23
+    cublas_complex_issue: float = 0.753  # Over that of its real type.
+    cublas_unaligned_half_issue: float = 6.22
+    cublas_unaligned_float64_issue: float = 1.46
+    cublas_half_epilogue: float = 61.8  # As so many more elements of K.
+    cublas_float_epilogue: float = 24.3
+    cublas_matrix_clocks: float = 735
+    cublas_split_k_seconds: float = 5.84e-08  # Times the square root of K.
+    cublas_float32_chain_clocks: float = 50.5  # For each element of an unsplit K.
+    cublas_float64_chain_clocks: float = 13.3
+    cublas_tail: float = 0.743  # What is lost to it, where there is less than a wave of tiles.
+    cublas_wave_results: float = 1440  # For each SM.
+    cublas_split_results: float = 2740  # For each SM.
+    cublas_traffic: float = 1.04
+    cublas_float32_traffic: float = 1.1  # Over that, but for vectors.
+    cublas_unaligned_vector_traffic: float = 1.54  # In a batch.
+    cublas_unaligned_traffic: float = 0.353
 
 
 H100 = Rates()

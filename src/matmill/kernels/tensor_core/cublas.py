@@ -227,18 +227,22 @@ class _Cost:
     ) -> None:
         spec, gpu, rates = packer.spec, packer.spec.gpu, packer.spec.gpu.rates
         is_half = operand in HALVES
-        self._gpu, self._stacks, self._packing = gpu, stacks, packer.seconds
+        self._gpu, self._stacks, self._packing = gpu, stacks, packer.cost
         self._tile = 64 if is_half else 32
         self._epilogue = rates.cublas_half_epilogue if is_half else rates.cublas_float_epilogue
         self._multiply = multiply_seconds(operand, gpu, spec.allows_tf32) / (1 + by_syrk)
         if is_half and is_unaligned:
             self._multiply *= rates.cublas_unaligned_half_issue
+        elif is_unaligned and operand.char == "d":
+            self._multiply *= rates.cublas_unaligned_float64_issue
         self._vector_traffic = rates.cublas_unaligned_vector_traffic if is_unaligned else 1
         self.multiply_seconds = 0.0  # Its one estimate is as quick as a bound.
         self._chain, self._matrix_traffic = 0.0, 1.0
         if operand.char in "fF" and not spec.allows_tf32:  # On ordinary cores.
             self._chain = rates.cublas_float32_chain_clocks / gpu.clock
             self._matrix_traffic = rates.cublas_float32_traffic
+        elif operand.char in "dD":
+            self._chain = rates.cublas_float64_chain_clocks / gpu.clock
         out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
         self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
         self._unpadding = pads_out * 2 * spec.dtype.itemsize * rates.pack_traffic / gpu.bandwidth
@@ -247,15 +251,17 @@ class _Cost:
         )
 
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
-        m, n, k, count, a_count, b_count = sizes
-        gpu, tile, (serial, a_each, b_each) = self._gpu, self._tile, self._packing
-        serial += gpu.rates.cublas_seconds + k * (a_count * m * a_each + b_count * n * b_each)
+        (m, n, k, count, _, _), gpu, tile = sizes, self._gpu, self._tile
+        serial = gpu.rates.cublas_seconds + self._packing.seconds(sizes)
         serial += count * m * n * self._unpadding
         if self._stacks:
             m, count = m * count, 1
             sizes = Sizes(m, n, k, 1, 1, 1)
         results = count * (m + -m % tile) * (n + -n % tile)
         padded = results * (k + self._epilogue)
+        # With few waves of tiles, the last is part empty, or K is split.
+        waves = results / (gpu.multiprocessors * gpu.rates.cublas_wave_results)
+        padded *= 1 + gpu.rates.cublas_tail / (1 + waves)
         long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
         moving = self._traffic.seconds(sizes)
         if m == 1 or n == 1:  # It has kernels of their own for vectors.

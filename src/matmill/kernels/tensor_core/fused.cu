@@ -77,13 +77,14 @@ struct Warp {
   }
 
   INLINE void store_by_sectors(const Output& out, const WorkTile& work) const {
-    using Tile = StagedOutput<TILE_M, TILE_N>;
+    using Tile = StagedOutput<TILE_M, TILE_N, THREADS>;
     const Tile tile(dynamic_shared<Tile::Storage>(), out, work.row, work.col);
     __syncthreads();  // The staged output overwrites the pipeline stages.
-    for_each_pair(acc,
-                  [&](int row, int col, const Accumulator* pair) { tile.put(row, col, pair); });
+    for_each_pair(acc, [&](int row, int col, const Accumulator* pair) {
+      tile.template put<2>(row, col, pair);
+    });
     __syncthreads();
-    tile.copy_out();
+    tile.copy_out(threadIdx.x);
     __syncthreads();
   }
 

@@ -13,8 +13,10 @@ from matmill.kernels.launches import (
     SPLITS,
     SplitK,
     check_setting,
+    check_stageable,
     make_kernel,
     persistent_blocks,
+    staged_bytes,
 )
 from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tensor_core.fused_feeds import MMA_WORDS, Feed, Words
@@ -190,8 +192,7 @@ class FusedVariant(Variant):
         size, alignment = spec.out.dtype.itemsize, spec.out.alignment
         self._by_sectors = alignment > 0 and (size < 4 or alignment < SECTOR_BYTES)
         stages = 2 * sum(x.shared_bytes(lines, depth) for x, lines in sides)
-        row = round_up(cols * size, SECTOR_BYTES) + SECTOR_BYTES
-        self._shared_bytes = max(stages, self._by_sectors * rows * row)
+        self._shared_bytes = max(stages, self._by_sectors * staged_bytes(spec.out, rows, cols))
         self.per_sm = self._per_sm() if all(count for _, count in runs) else 0
 
     def _per_sm(self) -> int:
@@ -251,7 +252,8 @@ class FusedVariant(Variant):
         tiles = cost.most_tiles(p, split.count)
         strides = a.row_stride, a.col_stride, b.row_stride, b.col_stride
         reach = max(p.m, p.n, p.k, max(map(abs, strides)) * a.dtype.itemsize)
-        reach = max(reach, self._by_sectors * abs(p.out.row_stride) * p.out.dtype.itemsize // 4)
+        if self._by_sectors:
+            check_stageable(p)
         if reach >= _LONGEST_BYTES or tiles >= _MOST_TILES:
             raise UnsuitableError("it counts sizes, strides and tiles in 32 bits")
         blocks = persistent_blocks(p, *self._tile, tiles, cost.resident)

@@ -48,7 +48,7 @@ template <int CLUSTER>
 INLINE void fence_mbarrier_init_and_sync() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   if constexpr (CLUSTER == 1) __syncthreads();
-  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  else cluster_sync();
 }
 
 INLINE void prefetch_tensor_map(const TensorMap& map) {

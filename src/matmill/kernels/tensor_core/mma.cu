@@ -3,6 +3,7 @@
 // Each warp has WARP_M × WARP_N of the tile. While they multiply one step of K, the next ones are
 // on their way: by cp.async, or on TURING, which lacks that, through registers. A step is four
 // chunks of K, each of which is several bands of 16 rows. Fragments are loaded one band ahead.
+#include "../sectors.cuh"
 #include "scheme.cuh"
 
 constexpr int WARPS_N = TILE_N / WARP_N;
@@ -134,11 +135,16 @@ struct MainLoop {
   template <class Scheme>
   INLINE void store(const Scheme& scheme, const Output& out, int top, int left) const {
     constexpr int PAIR = 2 / PARTS;
+    using Tile = StagedOutput<TILE_M, TILE_N / PARTS, THREADS>;
+    const Tile tile(dynamic_shared<Tile::Storage>(), out, top, left / PARTS);
+    if (STAGED_OUTPUT) __syncthreads();  // The staged output overwrites the pipeline stages.
     UNROLL
     for (int i = 0; i < ACCUMULATORS; i += 2) {
       const Accumulator pair[2] = {scheme.sum(*this, i), scheme.sum(*this, i + PAIR - 1)};
-      out.store<PAIR>(top + row_of(i), (left + col_of(i)) / PARTS, pair);
+      if (STAGED_OUTPUT) tile.template put<PAIR>(row_of(i), col_of(i) / PARTS, pair);
+      else out.store<PAIR>(top + row_of(i), (left + col_of(i)) / PARTS, pair);
     }
+    if (STAGED_OUTPUT) __syncthreads(), tile.copy_out(threadIdx.x);
   }
 
  private:

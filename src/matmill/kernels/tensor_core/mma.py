@@ -9,13 +9,19 @@ from pathlib import Path
 
 from matmill.dtypes import is_integer
 from matmill.kernels.costs import TiledCost, overlapped
-from matmill.kernels.launches import SPLITS, check_setting, make_kernel
+from matmill.kernels.launches import (
+    SPLITS,
+    check_setting,
+    check_stageable,
+    make_kernel,
+    staged_bytes,
+)
 from matmill.kernels.spec import Sizes, Spec
 from matmill.kernels.tensor_core.packer import Packer, check_sizes
 from matmill.kernels.tensor_core.packing import PackedVariant, Packing, Structs
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
-from matmill.problem import Problem
+from matmill.problem import SECTOR_BYTES, Problem
 from matmill.runtime.program import Constant, Kernel, Launch
 from matmill.strategy import UnsuitableError
 
@@ -94,6 +100,8 @@ class _Variant(PackedVariant):
         self._stages = 2 if self._is_turing else min(_MOST_STAGES[cols], gpu.shared_bytes // stage)
         self._shared_bytes = self._stages * stage
         self._per_sm = min(2, gpu.shared_bytes // self._shared_bytes)
+        fits = staged_bytes(spec.out, rows, cols // scheme.parts) <= self._shared_bytes
+        self._by_sectors = 0 < spec.out.alignment < SECTOR_BYTES and fits and not scheme.is_guarded
         products = scheme.typical_products
         step = rows * cols * STEP_BYTES / scheme.lanes(rates.int8_mma_lanes, rates.half_mma_lanes)
         step = products * overlapped(step, (rows + cols) * rates.mma_fragment_clocks)
@@ -102,7 +110,7 @@ class _Variant(PackedVariant):
             spec,
             (rows, cols // scheme.parts, scheme.step),
             resident=gpu.multiprocessors * self._per_sm,
-            traffic=packer.traffic(1),
+            traffic=packer.traffic(1, self._by_sectors),
             step_clocks=step,
             tile_clocks=storing + products * rates.mma_pair_clocks,
             step_latency=step,
@@ -110,7 +118,7 @@ class _Variant(PackedVariant):
             line_bytes=(products * STEP_BYTES, products * STEP_BYTES * scheme.parts),
             splits=splits if packer.can_split else 1,
             launches=packer.all_launches,
-            packing=packer.seconds,
+            packing=packer.cost,
             slowdown=packer.caution,
             schedule=spec.schedule,
         )
@@ -121,6 +129,8 @@ class _Variant(PackedVariant):
     def _main_loop(
         self, p: Problem, packing: Packing, tiles: int, is_split: bool
     ) -> tuple[int, Callable[[Structs], Launch]]:
+        if self._by_sectors:
+            check_stageable(p)
         blocks, kernel = min(tiles, self.cost.resident), self.kernel(is_split)
         return blocks, lambda x: Launch(kernel, blocks, self._threads, x, self._shared_bytes)
 
@@ -131,6 +141,7 @@ class _Variant(PackedVariant):
             **dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N"), self._tile, strict=True)),
             "STAGES": self._stages,
             "BLOCKS_PER_SM": self._per_sm,
+            "STAGED_OUTPUT": self._by_sectors and not is_split,
             "TURING": self._is_turing,
         }
         return make_kernel(

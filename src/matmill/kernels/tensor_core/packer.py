@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matmill.dtypes import HALVES, is_integer
-from matmill.kernels.costs import Traffic
+from matmill.kernels.costs import PackingCost, Traffic
 from matmill.kernels.launches import make_kernel
 from matmill.kernels.spec import Layout, Sizes, Spec
 from matmill.kernels.tensor_core import residues
@@ -118,7 +118,7 @@ class Packer:
             return min(size, max(spec.a.dtype.itemsize, spec.b.dtype.itemsize))
         return 2 if spec.a.dtype in HALVES or size == 2 else size
 
-    def traffic(self, factor: float) -> Traffic:
+    def traffic(self, factor: float, by_sectors: bool) -> Traffic:
         """Of the main loop."""
         spec = self.spec
         a, b = (
@@ -127,7 +127,8 @@ class Packer:
         )
         is_stored_singly = spec.out.vector_width(4) == 1 and spec.out.dtype.itemsize < 16
         out: float = spec.out.dtype.itemsize
-        out += is_stored_singly * (out + spec.gpu.rates.unaligned_store_traffic)
+        if is_stored_singly and not by_sectors:
+            out += out + spec.gpu.rates.unaligned_store_traffic
         return Traffic.of(spec, factor, (a, b, out))
 
     def _packed_bytes(self, side: int) -> float:
@@ -138,8 +139,7 @@ class Packer:
         return float(planes * scheme.packed_bytes * scheme.parts ** (1 + side))
 
     @functools.cached_property
-    def seconds(self) -> tuple[float, float, float]:
-        """Once, and for each element of A and of B."""
+    def cost(self) -> PackingCost:
         gpu, rates = self.spec.gpu, self.spec.gpu.rates
 
         def each(side: int, x: Layout) -> float:
@@ -149,10 +149,11 @@ class Packer:
             return 0.0 if self.in_place[side] or (side and self.shares_planes) else moving
 
         more = self.all_launches - 2 if self.scheme.may_refuse else 0
-        return (
+        return PackingCost(
             self.launches * rates.pack_seconds + more * rates.launch_seconds,
             each(0, self.spec.a),
             each(1, self.spec.b),
+            rates.pack_shortest_line,
         )
 
     @functools.cached_property

@@ -4,7 +4,7 @@
 // consumer warpgroup multiplies 64 rows of the tile. Blocks are persistent and take tile after
 // tile, so the producer loads the next while the consumers store this one. The blocks of a cluster
 // take neighbouring tiles, and each multicasts a share of the operand that they have in common.
-#include "../epilogue.cuh"
+#include "../sectors.cuh"
 #include "hopper.cuh"
 #include "scheme.cuh"
 
@@ -18,9 +18,16 @@ struct Stage {
   uint8 a[TILE_M * STEP_BYTES], b[TILE_N * STEP_BYTES];
 };
 
+// Half of a warp's rows, for as many columns as there is room for.
+constexpr int STRIP_COLS = smaller<int>(TILE_N / PARTS, STRIP_BYTES / sizeof(Output::Element));
+using Strip = StagedOutput<8, STRIP_COLS, 32>;
+
 struct SharedStorage {
   Stage stages[STAGES];
-  uint8 out_boxes[CONSUMER_WARPS][2][BOX_BYTES];
+  union {
+    uint8 out_boxes[CONSUMER_WARPS][2][BOX_BYTES];
+    Strip::Storage strips[CONSUMER_WARPS];
+  };
   Mbarrier full[STAGES], empty[STAGES];
 };
 
@@ -168,15 +175,44 @@ struct Consumer : PipelineState {
     if (CLUSTER > 1 && lane < CLUSTER) shared.empty[done].arrive_remote(lane);
   }
 
-  // The warp's 16 rows go through shared memory, 128 bytes of each at a time, which turns the
-  // fragments into whole rows. TMA stores them from there if it can address `out`.
+  // The warp's 16 rows go through shared memory, which turns the fragments into whole rows.
   template <class Scheme>
   INLINE void store(const Scheme& scheme, const Output& out, int row, int col, const TensorMap& map,
                     int matrix) {
+    if constexpr (STAGED_OUTPUT) store_strips(scheme, out, row + 16 * warp, col / PARTS);
+    else store_boxes(scheme, out, row + 16 * warp, col / PARTS, map, matrix);
+  }
+
+  // For rows that may start inside a sector: the longer a run is, the fewer ends it has.
+  template <class Scheme>
+  INLINE void store_strips(const Scheme& scheme, const Output& out, int row, int col) {
+    constexpr int PAIR = 2 / PARTS, STRIP_ACCUMULATORS = STRIP_COLS * PARTS / 2;
+    UNROLL
+    for (int strip = 0; strip < 2 * ACCUMULATORS / STRIP_ACCUMULATORS; ++strip) {
+      const int top = row + strip % 2 * 8, left = col + strip / 2 * STRIP_COLS;
+      if (top >= out.m || left >= out.n) continue;
+      const Strip staged(shared.strips[warp], out, top, left);
+      __syncwarp();
+      UNROLL
+      for (int i = 0; i < STRIP_ACCUMULATORS; i += 4) {
+        Accumulator pair[PAIR];
+        UNROLL
+        for (int j = 0; j < PAIR; ++j)
+          pair[j] = scheme.sum(*this, strip / 2 * STRIP_ACCUMULATORS + strip % 2 * 2 + i + j);
+        staged.template put<PAIR>(lane / 4, col_of(i) / PARTS, pair);
+      }
+      __syncwarp();
+      staged.copy_out(lane);
+    }
+  }
+
+  // 128 bytes of each row at a time. TMA stores them if it can address `out`.
+  template <class Scheme>
+  INLINE void store_boxes(const Scheme& scheme, const Output& out, int row, int col,
+                          const TensorMap& map, int matrix) {
     using Staged = conditional_t<TMA_STORE, Output::Element, Accumulator>;
     constexpr int PAIR = 2 / PARTS, COLS = STEP_BYTES / sizeof(Staged);
     constexpr int BOX_ACCUMULATORS = COLS * PARTS / 2;
-    row += 16 * warp, col /= PARTS;
     UNROLL
     for (int first = 0; first < ACCUMULATORS; first += BOX_ACCUMULATORS, col += COLS, buffer ^= 1) {
       if (row >= out.m || col >= out.n) break;

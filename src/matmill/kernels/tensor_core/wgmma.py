@@ -13,6 +13,7 @@ from matmill.kernels.costs import TiledCost
 from matmill.kernels.launches import (
     SPLITS,
     check_setting,
+    check_stageable,
     make_kernel,
     persistent_blocks,
 )
@@ -26,7 +27,7 @@ from matmill.kernels.tensor_core.packer import (
 from matmill.kernels.tensor_core.packing import PackedVariant, Packing, Structs
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
-from matmill.problem import VECTOR_BYTES, Problem
+from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Problem
 from matmill.runtime.program import Constant, Kernel, Launch, TensorMap, int64s
 from matmill.strategy import UnsuitableError
 
@@ -141,7 +142,9 @@ class _Variant(PackedVariant):
         spec, (rows, cols) = packer.spec, tile
         # With one consumer warpgroup, a second block multiplies while the first stores.
         self._blocks_per_sm, self._threads = (2, 160) if rows == 64 else (1, 384)
-        staging, stage = 2 * rows * STEP_BYTES, (rows + cols) * STEP_BYTES + 16
+        self._strip_bytes = 4 * rows  # Of a row. Longer strips would take the room of a stage.
+        staging = rows * max(2 * STEP_BYTES, (self._strip_bytes + SECTOR_BYTES) // 2)
+        stage = (rows + cols) * STEP_BYTES + 16
         room = (spec.gpu.shared_bytes + 1024) // self._blocks_per_sm - 1024  # CUDA keeps 1 KiB.
         self._stages = min(_MOST_STAGES, (room - staging) // stage)
         self._shared_bytes = staging + self._stages * stage
@@ -149,9 +152,9 @@ class _Variant(PackedVariant):
         out, size = spec.out, spec.out.dtype.itemsize
         is_whole = min(out.alignment, out.length_divisor * size) >= VECTOR_BYTES and out.is_pitched
         is_wide = size <= 8 and cols // packer.scheme.parts * size >= STEP_BYTES
-        self._stores_by_tma = (
-            is_whole and is_wide and not (spec.has_beta or packer.scheme.is_guarded)
-        )
+        is_plain = out.alignment > 0 and not (spec.has_beta or packer.scheme.is_guarded)
+        self._stores_by_tma = is_plain and is_whole and is_wide
+        self._by_sectors = is_plain and not self._stores_by_tma
         self.schedule, self.is_symmetric = spec.schedule, packer.is_symmetric
         self.cost: TiledCost = self._cost(splits)
 
@@ -162,16 +165,19 @@ class _Variant(PackedVariant):
         waiting = rates.wgmma_cluster_latency * (down * across - 1)
         lanes = scheme.lanes(rates.int8_tensor_lanes, rates.half_tensor_lanes)
         multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / lanes
-        stored = (spec.out.dtype if self._stores_by_tma else accumulator(spec.dtype)).itemsize
+        is_finished = self._stores_by_tma or self._by_sectors
+        stored = (spec.out.dtype if is_finished else accumulator(spec.dtype)).itemsize
         storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
         storing += packer.finishing_clocks
+        strip = min(cols, scheme.parts * self._strip_bytes // stored)
+        storing += self._by_sectors * rates.wgmma_ragged_clocks / strip
         line = products * STEP_BYTES * rates.wgmma_l2_traffic
         pairs = (products - 1) * rates.wgmma_pair_clocks
         return TiledCost(
             spec,
             (rows, cols // scheme.parts, scheme.step),
             resident=gpu.multiprocessors // (down * across) * down * across * self._blocks_per_sm,
-            traffic=packer.traffic(rates.wgmma_traffic),
+            traffic=packer.traffic(rates.wgmma_traffic, self._by_sectors),
             step_clocks=products * multiplying,
             tile_clocks=rows * cols * storing + pairs,
             step_latency=products * (rates.wgmma_step_latency + waiting),
@@ -180,7 +186,7 @@ class _Variant(PackedVariant):
             splits=splits if packer.can_split else 1,
             cluster=self._cluster,
             launches=packer.all_launches,
-            packing=packer.seconds,
+            packing=packer.cost,
             slowdown=packer.caution,
             schedule=spec.schedule,
         )
@@ -192,6 +198,8 @@ class _Variant(PackedVariant):
         self, p: Problem, packing: Packing, tiles: int, is_split: bool
     ) -> tuple[int, Callable[[Structs], Launch]]:
         packer, blocks = self.packer, min(tiles, self.cost.resident)
+        if self._by_sectors:
+            check_stageable(p)
         if self._cluster == (1, 1):
             blocks = persistent_blocks(p, *self.cost.tile[:2], tiles, blocks)
         a_map, a_lines = self._operand_map(0, packing.a, p.m, p.k)
@@ -236,6 +244,8 @@ class _Variant(PackedVariant):
             "A_MN_MAJOR": packer.across[0],
             "B_MN_MAJOR": packer.across[1],
             "TMA_STORE": self._stores_by_tma and not is_split,
+            "STRIP_BYTES": self._strip_bytes,
+            "STAGED_OUTPUT": self._by_sectors and not is_split,
         }
         source = Path(__file__).with_suffix(".cu")
         return make_kernel(

@@ -92,6 +92,14 @@ class CublasHandle:
 
         return run
 
+    def needs_workspace(self, gemm: Gemm, alignments: tuple[int, int, int]) -> bool:
+        if gemm.triangle or gemm.by_pointers:
+            return True
+        types = _types(gemm.operand_dtype, gemm.result_dtype, gemm.allows_tf32)
+        with self._current():
+            kernel = self._lower.kernel(gemm, types, alignments)
+        return not kernel or kernel.workspace_bytes > 0
+
     def _arguments(self, gemm: Gemm, call: bytes, stream: int) -> tuple[Any, ...] | None:
         if gemm.triangle or gemm.by_pointers:
             return None
@@ -102,7 +110,7 @@ class CublasHandle:
         types, (*addresses, workspace), scalars = _unpacked(gemm, call)
         with self._lock:
             if self._bound != (stream, workspace):
-                self._bind(stream, workspace, gemm.workspace[1])
+                self._bind(stream, workspace, workspace and gemm.workspace[1])
             way = self._triangle if gemm.triangle else self._rectangle
             self._check(way(gemm, types, list(map(_pointer, addresses)), scalars))
 

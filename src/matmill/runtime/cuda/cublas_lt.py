@@ -20,6 +20,7 @@ _TRANSPOSES = 3, 4
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _WORKSPACE_BYTES, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _IN_PLACE, _IN_COMPUTE_TYPE = 1, 2
+_WORKSPACE_WORD = 8  # Of a cublasLtMatmulHeuristicResult_t.
 _OPAQUE_BYTES = 512  # More than any of its descriptors takes.
 _ROW_GRAIN = 8  # Every tile is a multiple of this.
 
@@ -36,6 +37,11 @@ class Types(NamedTuple):
     compute: int
     scalar: int
     unscaled: bytes  # 1 and 0, as scalars.
+
+
+class Found(NamedTuple):
+    algorithm: Any
+    workspace_bytes: int
 
 
 class _Layout(NamedTuple):
@@ -74,19 +80,24 @@ class CublasLt:
 
         None where it has no kernel.
         """
-        (m, _, _, count), (a, b, out, workspace) = gemm.sizes, addresses
-        layouts = like = _layouts(gemm, types, m)
-        if m % _ROW_GRAIN and m > _ROW_GRAIN and count == 1 and not gemm.operands[0].across:
-            like = _layouts(gemm, types, m + -m % _ROW_GRAIN)  # Neighbours share a search.
-        alignments = alignment_of(b), alignment_of(a), *(alignment_of(out),) * 2
-        kernel = self._kernel(gemm.operations, types, like, alignments, gemm.workspace[1])
-        x, y, z = map(self._layout, layouts)
+        a, b, out, workspace = addresses
+        kernel = self.kernel(gemm, types, (alignment_of(a), alignment_of(b), alignment_of(out)))
+        x, y, z = map(self._layout, _layouts(gemm, types, gemm.sizes[0]))
         return kernel and (
             self._handle, self._operation(gemm.operations, types),
             scalars[:16], _pointer(b), x, _pointer(a), y,
             scalars[16:], _pointer(out), z, _pointer(out), z,
-            kernel, _pointer(workspace), _size(gemm.workspace[1]), _pointer(stream),
+            kernel.algorithm, _pointer(workspace), _size(workspace and kernel.workspace_bytes),
+            _pointer(stream),
         )  # fmt: skip
+
+    def kernel(self, gemm: Gemm, types: Types, alignments: tuple[int, int, int]) -> Found | None:
+        """For a, b and out that are so aligned."""
+        m, _, _, count = gemm.sizes
+        if m > _ROW_GRAIN and count == 1 and not gemm.operands[0].across:
+            m += -m % _ROW_GRAIN  # Neighbours share a search.
+        layouts = _layouts(gemm, types, m)
+        return self._kernel(gemm.operations, types, layouts, alignments, gemm.workspace[1])
 
     def _descriptor(
         self, kind: str, fields: tuple[Any, ...], attributes: dict[int, bytes]
@@ -116,12 +127,15 @@ class CublasLt:
         operations: tuple[int, int],
         types: Types,
         layouts: tuple[_Layout, _Layout, _Layout],
-        alignments: tuple[int, ...],
+        alignments: tuple[int, int, int],
         workspace_bytes: int,
-    ) -> Any:
+    ) -> Found | None:
         # Partial sums may lie in the result only where that has their type.
         reductions = _IN_COMPUTE_TYPE | _IN_PLACE * (types.result == types.scalar)
-        wishes = {x: struct.pack("I", y) for x, y in zip(_ALIGNMENTS, alignments, strict=True)}
+        a, b, out = alignments
+        wishes = {
+            x: struct.pack("I", y) for x, y in zip(_ALIGNMENTS, (b, a, out, out), strict=True)
+        }
         wishes[_WORKSPACE_BYTES] = struct.pack("Q", workspace_bytes)
         wishes[_REDUCTIONS] = struct.pack("I", reductions)
         (x, y, z), kernel, found = map(self._layout, layouts), _Opaque(), ctypes.c_int()
@@ -129,4 +143,4 @@ class CublasLt:
             self._handle, self._operation(operations, types), x, y, z, z,
             self._descriptor("MatmulPreference", (), wishes), 1, kernel, ctypes.byref(found),
         )  # fmt: skip
-        return None if status or not found.value else kernel
+        return None if status or not found.value else Found(kernel, kernel[_WORKSPACE_WORD])

@@ -174,6 +174,9 @@ class CudaDevice:
         except (DeviceError, MemoryError):
             return False
 
+    def needs_workspace(self, gemm: Gemm, alignments: tuple[int, int, int]) -> bool:
+        return self._cublas.needs_workspace(gemm, alignments)
+
     def _load_functions(self, launches: Sequence[Launch], likely: Iterable[Kernel]) -> list[Any]:
         """A loaded kernel stays loaded: a captured graph may hold it."""
         with self._loading, self.current():

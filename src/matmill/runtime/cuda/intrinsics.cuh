@@ -20,6 +20,18 @@ INLINE void griddepcontrol_launch_dependents() {
 #endif
 }
 
+// Waits for every thread of the cluster, and makes their writes visible.
+INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of another block of the cluster.
+template <class T>
+INLINE const T* map_shared_rank(const T* shared, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
 #ifdef __CUDACC_RDC__
 // Launches a kernel from the device, unordered with its siblings, and says whether that worked.
 template <auto CHILD, class... Parameters>

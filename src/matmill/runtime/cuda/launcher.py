@@ -17,10 +17,11 @@ from typing import Any
 from cuda.bindings import driver
 
 from matmill.runtime.cuda.status import check, driver_version
-from matmill.runtime.program import BUFFERS, CALL, Gpu, Launch, Runner, TensorMap
+from matmill.runtime.program import BUFFERS, CALL, LARGEST_CLUSTER, Gpu, Launch, Runner, TensorMap
 
 _DEPENDENT_LAUNCH_IN_GRAPHS = 12.3  # The driver version from which they can be captured.
 _CONFIGURATION = struct.Struct("7I2PI4x")  # CUlaunchConfig.
+_ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute.
 _TENSOR_MAP_BYTES = 128
 _TensorMapRoom = ctypes.c_char * (2 * _TENSOR_MAP_BYTES)  # For one on a multiple of its size.
 _ELEMENT_TYPES = {
@@ -48,6 +49,17 @@ def _driver_function(name: bytes) -> Any:
     return function
 
 
+def _attributes(starts_early: bool, cluster: int) -> tuple[int, int, object]:
+    """Their address, their number, and what keeps them alive."""
+    names, chosen = driver.CUlaunchAttributeID, []
+    if starts_early:  # It is safe because every kernel waits before it reads.
+        chosen.append((names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
+    if cluster > 1:
+        chosen.append((names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1))
+    room = ctypes.create_string_buffer(b"".join([_ATTRIBUTE.pack(*x) for x in chosen]))
+    return ctypes.addressof(room), len(chosen), room
+
+
 @dataclass(eq=False, slots=True)
 class _Loaded:
     launches: Sequence[Launch]
@@ -63,12 +75,8 @@ class Launcher:
         self._encode = _driver_function(b"cuTensorMapEncodeTiled")
         self._encoded = functools.lru_cache(4096)(self._encode_tensor_map)
         self._prepared = functools.lru_cache(4096)(self._arguments)  # Addresses recur.
-        # Programmatic dependent launch. It is safe because every kernel waits before it reads.
-        self._attribute = driver.CUlaunchAttribute()
-        names = driver.CUlaunchAttributeID
-        self._attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._attribute.value.programmaticStreamSerializationAllowed = 1
-        self._attributes = self._attribute.getPtr()
+        clusters = range(LARGEST_CLUSTER + 1)
+        self._attributes = [[_attributes(early, x) for x in clusters] for early in (False, True)]
         self._starts_early = (
             gpu.capability >= (9, 0) and float(driver_version()) >= _DEPENDENT_LAUNCH_IN_GRAPHS
         )
@@ -92,9 +100,10 @@ class Launcher:
                 addresses = CALL.unpack(call)
                 for tensor in x.tensor_maps:
                     values.append(self._encoded(tensor, addresses[BUFFERS.index(tensor.buffer)]))
+            attributes = self._attributes[self._starts_early and not x.kernel.is_parent][x.cluster]
             configuration = _CONFIGURATION.pack(
                 x.blocks, x.blocks_y, 1, x.threads, x.threads_y, 1, x.shared_bytes,
-                stream, self._attributes, self._starts_early and not x.kernel.is_parent,
+                stream, attributes[0], attributes[1],
             )  # fmt: skip
             parameters = _PARAMETER_LISTS[len(values)](*values)
             arguments.append((configuration, function, parameters, None))

@@ -35,6 +35,9 @@ class Emulator:
     def start_cublas(self) -> bool:
         return False
 
+    def needs_workspace(self, gemm: Gemm, alignments: tuple[int, int, int]) -> bool:
+        return True
+
     def branch(self, stream: int) -> int:
         return stream
 
@@ -50,7 +53,8 @@ class Emulator:
             for kernel, x in zip(loaded, launches, strict=True):
                 arguments = [call, *x.structs, *(_encoded(y, call) for y in x.tensor_maps)]
                 shape = (x.blocks, x.blocks_y, 1), (x.threads, x.threads_y, 1), x.shared_bytes
-                self._run(x.kernel, Grid(kernel, *shape, arguments, kernel.cluster))
+                cluster = (x.cluster, 1, 1) if x.cluster > 1 else kernel.cluster
+                self._run(x.kernel, Grid(kernel, *shape, arguments, cluster))
 
         return run
 
