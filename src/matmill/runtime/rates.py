@@ -167,7 +167,7 @@ _CARDS: list[tuple[tuple[int, int], str, Rates]] = [
         for x in ((8, 6), (8, 9), (12, 0))
         for row in ((x, r"GeForce|^RTX \d0\d0$", _GEFORCE), (x, "", _WORKSTATION))
     ),
-    ((9, 0), r"H20\b", _card(128, 3, 1024, 512)),
+    ((9, 0), r"H20\b", _card(128, 3, 1024, 512, int8_mma_lanes=640, half_mma_lanes=320)),
     ((9, 0), "H800", replace(H100, float64_lanes=2, float64_tensor_lanes=2)),
     ((9, 0), "", H100),
     ((10, 0), "", _card(128, 64, 8192, 4096, int8_mma_lanes=2048, half_mma_lanes=1024)),
