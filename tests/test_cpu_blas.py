@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import matmill
 from matmill.arrays.numpy_arrays import address_of
 from matmill.cpu import pieces
+from matmill.run import on_cpu
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -182,7 +183,9 @@ def test_objects_keep_their_order() -> None:
     ("side", "dtype", "strategy"),
     [(4, "int64", "numpy"), (300, "int64", "blas"), (300, "bool", "blas"), (300, "f4", "numpy")],
 )
+@pytest.mark.usefixtures("fresh_plans")
 def test_the_automatic_choice(side: int, dtype: str, strategy: str) -> None:
+    on_cpu._forgone_without.cache_clear()  # Earlier tests' calls may have repaid a kernel.
     a = np.ones((side, side), dtype)
     assert matmill.plan(a, a, device="cpu").strategy == strategy
 
