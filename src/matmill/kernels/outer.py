@@ -58,7 +58,7 @@ class _Family(Family):
             period = width // math.gcd(width, spec.out.length_divisor)
             bands = m // max(period, ceil_div(_THREADS * width, n)) or 1
             laps = min(_MOST_LAPS, bands, max(_FEWEST_LAPS, count * m * n // (width * threads)))
-            variants.append(self._variant(k, width, straddles, laps, min(32, 32 * width // n)))
+            variants.append(self._variant(k, width, straddles, laps, n <= 32 * width))
         return variants
 
 
@@ -75,26 +75,23 @@ def _runs(spec: Spec, n: int, k: int) -> Iterator[tuple[int, bool]]:
 
 
 class _Variant(Variant):
-    """A thread's run of `width` results `straddles` rows, or lies within one.
-
-    A warp's runs together cover `warp_rows` whole rows.
-    """
+    """A thread's run of `width` results `straddles` rows, or lies within one."""
 
     def __init__(
-        self, spec: Spec, k: int, width: int, straddles: bool, laps: int, warp_rows: int
+        self, spec: Spec, k: int, width: int, straddles: bool, laps: int, has_short_rows: bool
     ) -> None:
         self.name = "straddling" if straddles else "bands"
         self._spec, self._k, self._width, self._straddles = spec, k, width, straddles
         gpu, rates = spec.gpu, spec.gpu.rates
         multiply = rates.outer_term_clocks / width + 1 / multiplies_per_clock(spec.sum_dtype, gpu)
-        multiply *= 1 + (straddles and warp_rows > 0)  # Most warps then multiply two rows.
-        multiply += rates.outer_row_clocks * warp_rows / (32 * width)
+        multiply *= 1 + (straddles and has_short_rows)  # Most warps then multiply two rows.
         multiply += rates.outer_bool_clocks * (spec.dtype.kind == "b")
         # A thread finds its place and loads its own columns of B, which only many laps repay.
         load = rates.outer_gather_clocks if spec.b.by_rows else rates.outer_load_clocks
         multiply += load / laps
         result = (rates.outer_result_clocks + rates.outer_thread_clocks / laps) / width
         traffic = Traffic.of(spec, rates.outer_traffic)
+        traffic.a *= rates.outer_read_traffic
         self.cost = StreamingCost(gpu, traffic, result, multiply, rates.outer_matrix_clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:

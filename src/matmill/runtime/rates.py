@@ -78,12 +78,12 @@ class Rates:
     outer_term_clocks: float = 0.085  # Loading A, for each term of a thread's results.
     outer_load_clocks: float = 0.202  # Loading an element of B.
     outer_gather_clocks: float = 0.182  # The same, where B lies along K.
-    outer_row_clocks: float = 0.0482  # More, for each row that a warp's load of A touches.
     outer_bool_clocks: float = 0.0943
     outer_thread_clocks: float = 0.777
     outer_result_clocks: float = 0.17
     outer_matrix_clocks: float = 111
     outer_traffic: float = 0.992
+    outer_read_traffic: float = 1.1  # Over that, for A, which is loaded an element at a time.
 
     fused_float64_issue: float = 0.627
     fused_promotion_issue: float = 0.781  # Of float64 sums that start from zero.
