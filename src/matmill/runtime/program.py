@@ -100,7 +100,7 @@ class Launch:
     tensor_maps: tuple[TensorMap, ...] = ()
     blocks_y: int = 1
     threads_y: int = 1
-    cluster: int = 1  # Of blocks, where the kernel does not say.
+    cluster: int = 1  # Of blocks.
 
     def __str__(self) -> str:
         blocks, threads = (

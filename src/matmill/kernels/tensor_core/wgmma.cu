@@ -287,7 +287,7 @@ INLINE void for_my_tiles(Tiles& tiles, const Scheme& scheme, Each each) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     wgmma(const __grid_constant__ Call call, const __grid_constant__ Problem p,
           const __grid_constant__ Packing packing, const __grid_constant__ TmaLayout tma,
           const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,

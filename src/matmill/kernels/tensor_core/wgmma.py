@@ -211,7 +211,10 @@ class _Variant(PackedVariant):
         boxes = int64s((a_lines + b_lines) * STEP_BYTES, *index)
 
         kernel, threads, shared = self.kernel(is_split), self._threads, self._shared_bytes
-        return blocks, lambda x: Launch(kernel, blocks, threads, (*x, boxes), shared, maps)
+        cluster = self._cluster[0] * self._cluster[1]
+        return blocks, lambda x: Launch(
+            kernel, blocks, threads, (*x, boxes), shared, maps, cluster=cluster
+        )
 
     def _operand_map(self, side: int, planes: Planes, lines: int, k: int) -> tuple[TensorMap, int]:
         """With the lines that a stage is loaded with."""

@@ -53,8 +53,7 @@ class Emulator:
             for kernel, x in zip(loaded, launches, strict=True):
                 arguments = [call, *x.structs, *(_encoded(y, call) for y in x.tensor_maps)]
                 shape = (x.blocks, x.blocks_y, 1), (x.threads, x.threads_y, 1), x.shared_bytes
-                cluster = (x.cluster, 1, 1) if x.cluster > 1 else kernel.cluster
-                self._run(x.kernel, Grid(kernel, *shape, arguments, cluster))
+                self._run(x.kernel, Grid(kernel, *shape, arguments, (x.cluster, 1, 1)))
 
         return run
 
