@@ -93,16 +93,12 @@ class CublasHandle:
         return run
 
     def needs_workspace(self, gemm: Gemm, alignments: tuple[int, int, int]) -> bool:
-        if gemm.triangle or gemm.by_pointers:
-            return True
         types = _types(gemm.operand_dtype, gemm.result_dtype, gemm.allows_tf32)
         with self._current():
             kernel = self._lower.kernel(gemm, types, alignments)
         return not kernel or kernel.workspace_bytes > 0
 
     def _arguments(self, gemm: Gemm, call: bytes, stream: int) -> tuple[Any, ...] | None:
-        if gemm.triangle or gemm.by_pointers:
-            return None
         return self._lower.arguments(gemm, *_unpacked(gemm, call), stream)
 
     def _run_whole(self, gemm: Gemm, call: bytes, stream: int) -> None:

@@ -82,8 +82,10 @@ class CublasLt:
         """
         a, b, out, workspace = addresses
         kernel = self.kernel(gemm, types, (alignment_of(a), alignment_of(b), alignment_of(out)))
+        if kernel is None:
+            return None
         x, y, z = map(self._layout, _layouts(gemm, types, gemm.sizes[0]))
-        return kernel and (
+        return (
             self._handle, self._operation(gemm.operations, types),
             scalars[:16], _pointer(b), x, _pointer(a), y,
             scalars[16:], _pointer(out), z, _pointer(out), z,
@@ -93,6 +95,8 @@ class CublasLt:
 
     def kernel(self, gemm: Gemm, types: Types, alignments: tuple[int, int, int]) -> Found | None:
         """For a, b and out that are so aligned."""
+        if gemm.triangle or gemm.by_pointers:
+            return None
         m, _, _, count = gemm.sizes
         if m > _ROW_GRAIN and count == 1 and not gemm.operands[0].across:
             m += -m % _ROW_GRAIN  # Neighbours share a search.
