@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from matmill.kernels.costs import (
     StreamingCost,
@@ -53,11 +54,8 @@ class _Family(Family):
         (m, n, k, count, _, _), spec, variants = sizes, self._spec, list[Variant]()
         if k > _LONGEST_K:
             raise UnsuitableError(f"it takes K up to {_LONGEST_K}")
-        threads = _BLOCKS_PER_SM * _THREADS * spec.gpu.multiprocessors
         for width, straddles in _runs(spec, n, k):
-            period = width // math.gcd(width, spec.out.length_divisor)
-            bands = m // max(period, ceil_div(_THREADS * width, n)) or 1
-            laps = min(_MOST_LAPS, bands, max(_FEWEST_LAPS, count * m * n // (width * threads)))
+            laps = _grid(spec, m, n, spec.out.length_divisor, count, width).laps
             variants.append(self._variant(k, width, straddles, laps, n <= 32 * width))
         return variants
 
@@ -95,12 +93,7 @@ class _Variant(Variant):
         self.cost = StreamingCost(gpu, traffic, result, multiply, rates.outer_matrix_clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
-        rows = _band_rows(p, self._width)
-        across, bands = ceil_div(rows * p.n, self._width * _THREADS), ceil_div(p.m, rows)
-        down = ceil_div(_BLOCKS_PER_SM * self._spec.gpu.multiprocessors, p.count * across)
-        down = min(down, ceil_div(bands, _FEWEST_LAPS))
-        laps = ceil_div(bands, max(down, ceil_div(bands, _MOST_LAPS)))
-        down = ceil_div(bands, laps)
+        rows, laps, across, down = _grid(self._spec, p.m, p.n, p.n, p.count, self._width)
         blocks = p.count * across * down
         if max(p.m, rows * p.n) > _LONGEST_SIDE or blocks > MOST_BLOCKS:
             raise UnsuitableError("it counts rows, columns and blocks in 32 bits")
@@ -115,11 +108,25 @@ class _Variant(Variant):
         return make_kernel(source, spec, _THREADS, {**constants, "OUT_WIDTH": width})
 
 
-def _band_rows(p: Problem, width: int) -> int:
-    """Whole sectors, and a few blocks; or whole runs and one block, where that leaves few laps."""
-    for unit, blocks in ((max(1, SECTOR_BYTES // p.out.dtype.itemsize), 4), (width, 1)):
-        period = unit // math.gcd(unit, p.n)
-        rows = period * ceil_div(blocks * _THREADS * width, period * p.n)
-        if rows * _FEW_LAPS <= p.m:
+class _Grid(NamedTuple):
+    """A matrix's blocks. Each takes one band of `rows` in each of its `laps`."""
+
+    rows: int
+    laps: int
+    across: int
+    down: int
+
+
+def _grid(spec: Spec, m: int, n: int, divisor: int, count: int, width: int) -> _Grid:
+    """`divisor` divides the true length of a row, which `n` may be rounded up from."""
+    # A band is whole sectors, and a few blocks; or, where that leaves few laps, whole runs and one.
+    for unit, blocks in ((max(1, SECTOR_BYTES // spec.out.dtype.itemsize), 4), (width, 1)):
+        period = unit // math.gcd(unit, divisor)
+        rows = min(m, period * ceil_div(blocks * _THREADS * width, period * n))
+        if rows * _FEW_LAPS <= m:
             break
-    return min(p.m, rows)
+    across, bands = ceil_div(rows * n, width * _THREADS), ceil_div(m, rows)
+    down = ceil_div(_BLOCKS_PER_SM * spec.gpu.multiprocessors, count * across)
+    down = min(down, ceil_div(bands, _FEWEST_LAPS))
+    laps = ceil_div(bands, max(down, ceil_div(bands, _MOST_LAPS)))
+    return _Grid(rows, laps, across, ceil_div(bands, laps))
