@@ -72,7 +72,10 @@ class TorchLibrary(Library):
         return self, layout.gpu, True, layout, misalignment
 
     def pair_if_plain(self, a: Any, b: Any) -> SignaturePair:
-        """Aligned tensors that meet again share a guard, which saves a tenth of a small product."""
+        """Aligned tensors that meet again share a guard, which saves a tenth of a small product.
+
+        The checks that no guard makes are written out: a function for them loses half of that.
+        """
         if a is b or is_watched():  # A guard refuses one tensor twice.
             return super().pair_if_plain(a, b)
         try:
