@@ -15,7 +15,7 @@ import numpy as np
 
 from matmill.arrays import as_dtype, foreign, library_of, stream_handle
 from matmill.arrays.meaning import check_integers_kept
-from matmill.arrays.numpy_arrays import NUMPY
+from matmill.arrays.numpy_arrays import NUMPY, address_of
 from matmill.dtypes import DType
 from matmill.problem import Shape
 
@@ -146,3 +146,25 @@ def on_stream(array: Any, stream: Any) -> contextlib.AbstractContextManager[Any]
     if library is None or (gpu := library.gpu(array)) is None:
         return contextlib.nullcontext()
     return library.on_stream(stream_handle(stream), gpu)
+
+
+def are_transposes(a: Any, b: Any) -> bool:
+    """Whether two of NumPy's or PyTorch's arrays are the same memory, one read transposed."""
+    return (memory := _memory(a, True)) is not None and memory == _memory(b, False)
+
+
+def _memory(x: Any, is_transposed: bool) -> tuple[Any, ...] | None:
+    """Where a batch of matrices lies, and how it is read but for conjugation."""
+    if isinstance(x, np.ndarray):
+        start, strides, is_negated = address_of(x), x.strides, False
+    elif is_tensor(x) and str(x.layout) == "torch.strided" and not x.is_nested:
+        try:
+            start, strides, is_negated = x.data_ptr(), x.stride(), x.is_neg()
+        except RuntimeError:  # A transform's wrapper.
+            return None
+    else:
+        return None
+    axes = list(zip(x.shape, strides, strict=True))
+    if is_transposed:
+        axes[-2:] = reversed(axes[-2:])
+    return (start, axes, is_tensor(x), x.dtype, is_negated) if start and x.ndim > 1 else None
