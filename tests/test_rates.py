@@ -1,5 +1,6 @@
 """The planner's rates and choices, against timings that were recorded on an H100."""
 
+import functools
 import random
 from pathlib import Path
 
@@ -21,14 +22,18 @@ def test_estimates_are_near_the_timings(strategy):
     assert np.median(abs(fit.errors(TIMINGS, RATES, strategy))) < np.log(1.2)
 
 
+@functools.cache
+def misfit_of(user, rates):
+    return fit.misfit(fit.errors(TIMINGS, rates, user))
+
+
 @pytest.mark.parametrize("rate", [*UNFITTED, *fit.FITTED])
 def test_no_rate_would_fit_better_at_a_quarter_or_at_four_times(rate):
     """One that is ten times wrong would. So would one that nothing depends on, equally well."""
     users = fit.users_of(rate, TIMINGS)
 
     def misfit(factor):
-        rates = fit.scaled(RATES, {rate: factor})
-        return sum(fit.misfit(fit.errors(TIMINGS, rates, user)) for user in users)
+        return sum(misfit_of(user, fit.scaled(RATES, {rate: factor})) for user in users)
 
     assert misfit(1) < min(misfit(1 / 4), misfit(4))
 
