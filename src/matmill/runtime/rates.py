@@ -36,7 +36,7 @@ class Rates:
     # Fitted: the host's seconds for a call.
     host_call: float = 5e-06
     host_launch: float = 5.1e-06
-    host_cublas: float = 1.25e-05
+    host_cublas: float = 1.5e-05
 
     # Fitted: what all kernels share. A `traffic` is the time for a byte, over that of a copy's.
     launch_seconds: float = 1.81e-06
