@@ -168,6 +168,14 @@ def test_spare_cores_compile_likely_kernels_and_no_call_waits_for_them(nvrtc, ke
     assert len(list(folder.iterdir())) == 3  # Of three spare cores, one had the broken kernel.
 
 
+def test_a_likely_kernel_is_looked_for_once(nvrtc, kernel, monkeypatch):
+    """Most sizes nearby share their kernels, and each look slows the calls beside it."""
+    looks = []
+    monkeypatch.setattr(nvrtc, "is_cached", lambda recipe: looks.append(recipe) or True)
+    nvrtc._compile_ahead([kernel] * 5, "sm_80")
+    assert len(looks) == 1
+
+
 def test_a_failed_compile_names_the_line_and_is_not_cached(nvrtc, kernel, folder):
     kernel.source.with_name("value.cuh").write_text("\n#error broken\n")
     with pytest.raises(DeviceError, match=r"(?s)could not compile store.cu.*value.cuh\(2\)"):

@@ -77,13 +77,15 @@ def _compile_ahead(kernels: Iterable[Kernel], architecture: str) -> None:
             cubin(kernel, architecture)
         _spare_cores().release()
 
-    started = set()
+    seen = set()  # Looking for one holds the GIL, which the caller's next products need.
     for kernel in kernels:
-        if kernel in started or _turn(kernel).locked() or is_cached(recipe(kernel, architecture)):
+        if kernel in seen:
+            continue
+        seen.add(kernel)
+        if _turn(kernel).locked() or is_cached(recipe(kernel, architecture)):
             continue
         if not _spare_cores().acquire(blocking=False):
             return
-        started.add(kernel)
         with contextlib.suppress(RuntimeError):
             threading.Thread(target=compile_one, args=(kernel,)).start()
 
