@@ -9,10 +9,9 @@ import numpy as np
 from matmill.arrays import PAIR_SIGNATURES, SIGNATURES, signature_of
 from matmill.arrays.base import Library
 from matmill.options import Options, Scalars
-from matmill.run.gram_operands import operands_of
+from matmill.run.gram_operands import ProductOperands
 from matmill.run.job import Job
 from matmill.run.jobs import job_for
-from matmill.run.operands import Operands
 
 
 def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
@@ -49,7 +48,7 @@ def multiply_unwrapped(
     a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options
 ) -> Any:
     """For lists, subclasses, foreign arrays and lazy views, and for a stream that is named."""
-    operands = operands_of(a, b, out)
+    operands = ProductOperands(a, b, out)
     operands.check_exact(options)
     # That has met the arrays' libraries. A process's first call must go as its later ones do.
     if (
@@ -59,7 +58,7 @@ def multiply_unwrapped(
         return result
     if out is None and operands.gpu is not None and operands.maker is None:
         out = operands.new_foreign(plan(a, b, None, scalars, stream, options).request.out)
-        operands = Operands((a, b), (out,))
+        operands = ProductOperands(a, b, out)
     with operands.opened(stream) as (x, y, *rest):
         target = rest[0] if rest else None
         job = find_job(x, y, target, scalars, options, operands.lead)
@@ -71,7 +70,7 @@ def multiply_unwrapped(
 
 def plan(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Job:
     """The job that `multiply` would run, with nothing written."""
-    operands = operands_of(a, b, out)
+    operands = ProductOperands(a, b, out)
     with operands.opened(stream, writes=False) as (x, y, *rest):
         return find_job(x, y, rest[0] if rest else None, scalars, options, operands.lead)
 

@@ -15,7 +15,6 @@ from matmill.arrays.base import Library
 from matmill.arrays.foreign import View
 from matmill.arrays.meaning import check_integers_kept, in_subclass
 from matmill.arrays.numpy_arrays import NUMPY
-from matmill.arrays.operations import are_transposes
 from matmill.options import Options
 from matmill.problem import ArraySpec
 from matmill.run.jobs import devices_differ, read_only
@@ -74,7 +73,8 @@ class Operands:
                 self._reach(array, library, is_out=index >= first)
                 for index, (array, library) in enumerate(zip(plain, self._libraries, strict=True))
             ]
-            self._held = _aligned(reached, first) if self.gpu is None else reached
+            # Another library's host array may be misaligned too.
+            self._held = list(map(NUMPY.plain, reached)) if gpu is None else reached
             for out, target in zip(self.outputs, reached[first:], strict=True):
                 check_writable(out, target)
             yield self._held
@@ -142,14 +142,6 @@ class Operands:
         made = xp.asarray(result, device=device)
         foreign.check_not_narrowed(foreign.view(made).spec.dtype, result.dtype)
         return made
-
-
-def _aligned(arrays: list[Any], inputs: int) -> list[Any]:
-    """Another library's host array may be misaligned too. Its transpose shares its copy."""
-    aligned = [NUMPY.plain(x) for x in arrays]
-    if inputs == 2 and aligned[0] is not arrays[0] and are_transposes(*arrays[:2]):
-        aligned[1] = aligned[0].mT
-    return aligned
 
 
 def check_writable(out: Any, target: Any) -> None:

@@ -16,6 +16,7 @@ from matmill.kernels.launches import (
     check_stageable,
     make_kernel,
     persistent_blocks,
+    staged_bytes,
 )
 from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.tensor_core.packer import (
@@ -27,7 +28,7 @@ from matmill.kernels.tensor_core.packer import (
 from matmill.kernels.tensor_core.packing import PackedVariant, Packing, Structs
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
-from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Problem
+from matmill.problem import VECTOR_BYTES, Problem
 from matmill.runtime.program import Constant, Kernel, Launch, TensorMap, int64s
 from matmill.strategy import UnsuitableError
 
@@ -143,7 +144,8 @@ class _Variant(PackedVariant):
         # With one consumer warpgroup, a second block multiplies while the first stores.
         self._blocks_per_sm, self._threads = (2, 160) if rows == 64 else (1, 384)
         self._strip_bytes = 4 * rows  # Of a row. Longer strips would take the room of a stage.
-        staging = rows * max(2 * STEP_BYTES, (self._strip_bytes + SECTOR_BYTES) // 2)
+        strips = staged_bytes(spec.out, rows // 2, self._strip_bytes // spec.out.dtype.itemsize)
+        staging = max(2 * rows * STEP_BYTES, strips)
         stage = (rows + cols) * STEP_BYTES + 16
         room = (spec.gpu.shared_bytes + 1024) // self._blocks_per_sm - 1024  # CUDA keeps 1 KiB.
         self._stages = min(_MOST_STAGES, (room - staging) // stage)
