@@ -213,3 +213,14 @@ def test_a_hermitian_product_into_objects(torch):
     x = torch.tensor([[1 + 2j, 3 - 1j], [2j, 4]])
     result = matmill.matmul(x.mH, x, out=np.empty((2, 2), object))
     assert result.tolist() == (x.mH @ x).tolist()
+
+
+@on(TORCH_CPU, TORCH_CUDA)
+def test_tensors_that_meet_again_are_a_gram_product_only_at_one_address(target):
+    x, y = (random_values((300, 260), "float32", seed) for seed in (0, 1))
+    a, b = target.put(x).array, target.put(y).array
+    for _ in range(3):
+        assert_product(to_numpy(matmill.matmul(a.mT, b)), x.T, y)
+        assert_product(to_numpy(matmill.matmul(a.mT, b, alpha=2)), x.T, y, alpha=2)
+        assert_product(result := to_numpy(matmill.matmul(a.mT, a)), x.T, x)
+        np.testing.assert_array_equal(result, result.T)

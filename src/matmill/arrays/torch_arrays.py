@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from matmill.arrays import torch_private
-from matmill.arrays.base import Library, Signature, SignaturePair, out_of_memory
+from matmill.arrays.base import Library, Pair, Signature, out_of_memory
 from matmill.arrays.foreign import View
 from matmill.arrays.meaning import sparse_error
 from matmill.arrays.torch_checks import check_memory, check_no_names
@@ -71,7 +71,7 @@ class TorchLibrary(Library):
             return None
         return self, layout.gpu, True, layout, misalignment
 
-    def pair_if_plain(self, a: Any, b: Any) -> SignaturePair:
+    def pair_if_plain(self, a: Any, b: Any) -> Pair:
         """Aligned tensors that meet again share a guard, which saves a tenth of a small product.
 
         The checks that no guard makes are written out: a function for them loses half of that.
@@ -79,20 +79,22 @@ class TorchLibrary(Library):
         if a is b or is_watched():  # A guard refuses one tensor twice.
             return super().pair_if_plain(a, b)
         try:
-            for recognises, (pair, x, y, has_gradients) in (alike := seen_with(a.shape, b.shape)):
+            for recognises, (x, y, of_a, of_b, has_gradients) in (
+                alike := seen_with(a.shape, b.shape)
+            ):
                 if (
                     recognises(a, b)
                     and not (has_gradients and torch.is_grad_enabled())
-                    and not (a.data_ptr() | b.data_ptr()) % VECTOR_BYTES
-                    and a.untyped_storage().nbytes() >= a.storage_offset() * x.itemsize + x.span
-                    and b.untyped_storage().nbytes() >= b.storage_offset() * y.itemsize + y.span
+                    and not ((at_a := a.data_ptr()) | (at_b := b.data_ptr())) % VECTOR_BYTES
+                    and len(a.untyped_storage()) >= a.storage_offset() * of_a.itemsize + of_a.span
+                    and len(b.untyped_storage()) >= b.storage_offset() * of_b.itemsize + of_b.span
                 ):
-                    return pair  # type: ignore[no-any-return]
+                    return x, y, at_a, at_b
         except RuntimeError:
-            return None, None
-        first, second = pair = super().pair_if_plain(a, b)
-        if first and second and first[4] == second[4] == 0:
-            remember(alike, (pair, first[3], second[3], a.requires_grad or b.requires_grad), a, b)
+            return None, None, 0, 0
+        x, y, _, _ = pair = super().pair_if_plain(a, b)
+        if x and y and x[4] == y[4] == 0:
+            remember(alike, (x, y, x[3], y[3], a.requires_grad or b.requires_grad), a, b)
         return pair
 
     def signatures_if_plain(self, arrays: Sequence[Any]) -> list[Signature | None]:

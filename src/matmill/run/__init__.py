@@ -12,6 +12,7 @@ from matmill.options import Options, Scalars
 from matmill.run.gram_operands import ProductOperands
 from matmill.run.job import Job
 from matmill.run.jobs import job_for
+from matmill.run.on_kernels import KernelJob
 
 
 def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: Options) -> Any:
@@ -25,11 +26,13 @@ def multiply(a: Any, b: Any, out: Any, scalars: Scalars, stream: Any, options: O
 
 def multiply_plain(a: Any, b: Any, out: Any, scalars: Scalars, options: Options) -> Any:
     """The short way, which nearly every call takes. NotImplemented if an array needs more."""
-    x, y = PAIR_SIGNATURES[type(a), type(b)](a, b)
+    x, y, at_a, at_b = PAIR_SIGNATURES[type(a), type(b)](a, b)
     z = None if out is None else SIGNATURES[type(out)](out)
     if not (x and y and (out is None or (z and not z[0].is_conjugated(z)))):
         return NotImplemented
     job = job_for(x, y, z, options)
+    if at_a != at_b and out is scalars is None and isinstance(job, KernelJob):
+        return job.product_at(at_a, at_b)  # Nothing below applies.
     if job.libraries and len({library.current_stream(x[1]) for library in job.libraries}) > 1:
         return NotImplemented  # Their streams must be ordered.
     if scalars is not None:

@@ -24,7 +24,7 @@ _LONGEST_AXIS = 2**30
 
 def multiply_nested(a: Any, b: Any, ranks: Ranks, options: Options) -> Any:
     """`a` is (batch, M, K) and `b` (batch, K, N). NotImplemented where copies would be quicker."""
-    x, y = PAIR_SIGNATURES[type(a), type(b)](a, b)
+    x, y, _, _ = PAIR_SIGNATURES[type(a), type(b)](a, b)
     job = x and y and x[:2] == y[:2] and _job_for(x, y, ranks, options)
     return job.run(a, b, None, None) if job else NotImplemented
 

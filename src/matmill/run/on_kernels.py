@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -49,27 +49,30 @@ class KernelJob(Job):
         scratch = choice.scratch_bytes
         self._allocate_scratch = library.scratch_allocator(scratch, gpu) if scratch else None
         self._steps: list[tuple[Runner, bool, int, int, int]] | None = None
-        # Where one program does it all, on the arrays as they are and with no scratch.
-        self._only_runner: Runner | None = None
+        # Where one program does it all, on the arrays as they are and with no scratch:
+        # its runner, and the library's functions that go with it.
+        self._direct: tuple[Callable[..., Any], ...] = ()
 
     def others(self) -> Sequence[tuple[str, float | str]]:
         return losers(self.choice, search(self.choice.problem, self._facts, self.request.strategy))
 
     def run(self, a: Any, b: Any, out: Any, scalars: Scalars) -> Any:
         at_a, at_b = self._pointer_a(a), self._pointer_b(b)
-        if out is None and scalars is None and self._is_aligned:
-            # A small product takes longer to ask for than to do, so it gets the shortest way.
-            at_out = self._pointer_out(out := self._allocate())
-            if runner := self._only_runner:
-                stream = self._library.current_stream(self._gpu)
-                runner(_pack_call(at_a, at_b, at_out, 0, self._unscaled), stream)
-            else:
-                self._launch(at_a, at_b, at_out, self._unscaled)
-            return out
+        if out is None and scalars is None:
+            return self.product_at(at_a, at_b)
         if scalars and self._uses_cublas and self.request.scales_by_zero(scalars):
             return self._lean.run(a, b, out, scalars)
         packed = self._unscaled if scalars is None else self.request.pack_scalars(scalars)
         return self.run_at(at_a, at_b, out, packed)
+
+    def product_at(self, at_a: int, at_b: int) -> Any:
+        """A small product takes longer to ask for than to do, so it gets the shortest way."""
+        if not self._direct:
+            return self.run_at(at_a, at_b, None, self._unscaled)
+        runner, allocate, pointer, current_stream = self._direct
+        out = allocate()
+        runner(_pack_call(at_a, at_b, pointer(out), 0, self._unscaled), current_stream(self._gpu))
+        return out
 
     def run_at(self, at_a: int, at_b: int, out: Any, packed: bytes) -> Any:
         """On the operands at these addresses, with the rest of the kernels' Call."""
@@ -117,7 +120,8 @@ class KernelJob(Job):
         if self._uses_cublas and len(steps) == 1 and not self._needs_scratch(p):
             self._allocate_scratch = None
         if len(steps) == 1 and not (self._allocate_scratch or steps[0][1]):
-            self._only_runner = steps[0][0]
+            current_stream = self._library.current_stream
+            self._direct = steps[0][0], self._allocate, self._pointer_out, current_stream
         self._steps = steps
         return steps
 
