@@ -34,7 +34,12 @@ CLASSIC = [name for name, x in matmill.strategies.ALL.items() if isinstance(x, C
 _LONGEST_CLASSIC_SECONDS = 0.03  # On huge shapes some would take minutes.
 _POISON = 0xFF  # NaN in every float type, and neither of the two bytes that a bool result holds.
 _GUARD_BYTES = 4096
-_MODEST_SHAPES = (((35, 70), (70, 33)), ((3, 70), (70, 33)), ((67, 3, 4), (67, 4, 3)))
+_MODEST_SHAPES = (
+    ((35, 70), (70, 33)),
+    ((3, 70), (70, 33)),
+    ((67, 3, 4), (67, 4, 3)),
+    ((2, 35, 70), (2, 70, 33)),
+)
 
 
 # Operands

@@ -79,6 +79,7 @@ CASES = [
     Case("int64 rows", "int16 columns", "float32 rows", {"dtype": "int16"}),
     Case("float16 padded", "float16 padded", "float16 padded", {"alpha": 0.3, "beta": -1.5}),
     Case("bfloat16 odd", "bfloat16 columns"),
+    Case("bfloat16 columns", "bfloat16 rows"),
     Case("float32 rows", "float32 rows"),
     Case("float32 columns", "float16 reversed", "float64 padded-columns", {"alpha": 1 / 3}),
     Case("float64 stepped", "int64 odd", "float64 odd"),
@@ -103,6 +104,7 @@ KINDS = {
     ((3, 257), (257, 129)): st.tuples(_BATCHES, _FEW, _LONG, _EDGES),
     ((257, 129), (129, 3)): st.tuples(_BATCHES, _LONG, _EDGES, _FEW),
     ((67, 3, 3), (67, 3, 3)): st.tuples(_LARGE_BATCHES, _FEW, _FEW, _FEW),
+    ((3, 65, 65), (3, 65, 65)): st.tuples(st.just(((3,), (3,))), _EDGES, _EDGES, _EDGES),
 }
 
 

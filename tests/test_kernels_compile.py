@@ -16,7 +16,7 @@ from matmill.kernels.walks import copy_launch, extremes_launch, misfit_launch
 from matmill.planner import choose_for_gpu
 from matmill.problem import ArraySpec, Structure
 from matmill.runtime.cache import cached
-from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
+from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Small, Tiny, Wgmma
 
 CARDS = {
     card.architecture: card
@@ -40,6 +40,7 @@ CASES = [
     (Outer(), (4097, 3), (3, 4098), "float16"),
     (Tiny(), (10**6, 4, 4), (10**6, 4, 4), "float16"),
     (Tiny(), (10**5, 23, 23), (10**5, 23, 23), "int8"),
+    (Small(), *ODD_BATCH, "float16"),
     *((Fused(), *ODD_BATCH, dtype) for dtype in ("bool", "int32", "float16", "float32", "float64")),
     *((Mma(), *SQUARE, dtype) for dtype in ("int32", "float16", "float64")),
     (Cublas(), (2049, 2051), (2051, 2047), "float16"),
@@ -54,7 +55,7 @@ CASES = [
 def kernels_for(card):
     launches = []
     for strategy, a, b, dtype in CASES:
-        least = {"fused": (8, 0), "wgmma": (9, 0)}.get(strategy.name, (7, 5))
+        least = {"small": (8, 0), "fused": (8, 0), "wgmma": (9, 0)}.get(strategy.name, (7, 5))
         if card.capability == least or (card.capability > least and strategy.name != "wgmma"):
             choice = choose_for_gpu(dense_problem(a, b, dtype), card, strategy)
             launches += choice.panels[0].program.launches

@@ -18,7 +18,7 @@ from matmill.run.job import make_request
 from matmill.runtime.cuda import open_gpu
 from matmill.runtime.emulator import open_emulator
 from matmill.runtime.program import CALL
-from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Tiny, Wgmma
+from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Small, Tiny, Wgmma
 
 kernels = on(EMULATOR, CUDA)
 HOPPER_SHAPES = [
@@ -254,6 +254,46 @@ def test_tiny_takes_longer_sides_in_a_large_batch(target, dtype, a_shape, b_shap
 def test_tiny_keeps_the_signs_of_bytes_taken_four_at_a_time(target, first, second):
     a, b = random_values((99, 5, 8), first), random_values((99, 8, 6), second)
     target.using(Tiny()).check(a, b, dtype="int32")
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "layouts"),
+    [
+        ((1, 1, 8), "float16", "rows rows"),
+        ((3, 5, 9), BFLOAT16, "columns columns"),
+        ((17, 23, 31), "float16", "rows columns"),
+        ((33, 16, 46), BFLOAT16, "columns rows"),
+        ((97, 67, 101), "float16", "rows rows"),
+        ((129, 129, 129), "float16", "rows rows"),
+        ((9, 601, 17), "float16", "rows columns"),
+    ],
+)
+def test_small_takes_runs_from_any_address(target, sizes, dtype, layouts):
+    """The NaNs lie just past other rows and matrices, where whole vectors and tiles read."""
+    (m, k, n), small = sizes, target.using(Small())
+    values = [random_values((9, *x), dtype, i) for i, x in enumerate(((m, k), (k, n), (m, n)))]
+    a, b, out = map(laid_out, values, (*layouts.split(), "rows"))
+    a[1::3, 0, 0] = b[2::3, 0, 0] = np.nan
+    for first in range(8 if m < 64 else 2):
+        count = 9 - max(first, 5)
+        small.check(a[first:][:count], b[first * 3 % 5 :][:count], out[first:][:count], alpha=-2)
+
+
+@kernels
+def test_small_gives_a_block_many_groups(target):
+    count = 1501 if target.device == "emulator" else 100_001
+    a, b = random_values((count, 5, 7), "float16"), random_values((count, 7, 11), "float16", 1)
+    target.using(Small()).check(a, b)
+
+
+@pytest.mark.parametrize("layout", ["padded", "odd", "reversed", "batch-last"])
+@pytest.mark.parametrize("which", range(3))
+def test_small_refuses_a_batch_that_is_not_one_run(layout, which):
+    arrays = [random_values((3, 9, 9), "float16") for _ in range(3)]
+    assert EMULATOR.using(Small()).accepts(*arrays)
+    arrays[which] = laid_out(arrays[which], layout)
+    assert not EMULATOR.using(Small()).accepts(*arrays)
 
 
 @kernels

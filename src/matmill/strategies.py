@@ -17,6 +17,7 @@ from matmill.kernels.skinny import Skinny
 from matmill.kernels.tensor_core.cublas import Cublas
 from matmill.kernels.tensor_core.fused import Fused
 from matmill.kernels.tensor_core.mma import Mma
+from matmill.kernels.tensor_core.small import Small
 from matmill.kernels.tensor_core.wgmma import Wgmma
 from matmill.kernels.tiny import Tiny
 from matmill.strategy import Strategy
@@ -59,6 +60,7 @@ __all__ = [
     "Reduction",
     "RowPerThread",
     "Skinny",
+    "Small",
     "Strategy",
     "Streams",
     "Tiled",
@@ -77,6 +79,7 @@ AUTOMATIC: tuple[Strategy, ...] = (
     Skinny(),
     Tiny(),
     Outer(),
+    Small(),
     Fused(),
     Mma(),
     Wgmma(),

@@ -159,6 +159,7 @@ def draw_family(place, rng):
                 target = dataclasses.replace(target, library=library)
             target = target.using(name and _draw_strategy(name, rng))
             types = ("complex64", "complex128") if conjugates else _TYPES
+            types = ("float16", "bfloat16") if name == "small" and not conjugates else types
             product, kind = _draw_product(rng, function, types, not name), rng.choice(_KINDS)
             if conjugates:
                 flags = rng.random() < 0.5, rng.random() < 0.5

@@ -15,7 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from support import CLASSIC, EMULATOR, Refused, Target
 
 from matmill.kernels.tensor_core import schemes
-from matmill.strategies import Fused, General, Mma, Outer, PerMatrix, Skinny, Tiny, Wgmma
+from matmill.strategies import Fused, General, Mma, Outer, PerMatrix, Skinny, Small, Tiny, Wgmma
 from stress import say
 from stress.functions import Each, Gram, Grouped, Matmul, Tensordot
 from stress.products import Product, Trial
@@ -63,6 +63,8 @@ PRODUCTS = [
     _product(Tiny(), (67, 23, 23, 23), "int8", "odd rows rows"),
     _product(Tiny(), (67, 23, 21, 19), "int8", "batch-last batch-last rows"),
     _product(Tiny(), (35, 23, 23, 23), "float16", "odd batch-last rows"),
+    _product(Small(), (3, 33, 19, 35), "float16"),
+    _product(Small(), (601, 5, 3, 9), "bfloat16", "columns columns rows", alpha=2),
     _product(Fused((48, 48), 1), (2, 49, 70, 45), "float32"),
     _product(Fused((64, 64), 1), (65, 67, 131), "float16", "odd odd odd", beta=2),
     _product(Fused((32, 32), 1), (2, 35, 45, 37), "int8", "columns columns rows"),

@@ -71,6 +71,14 @@ def _lies_along_k(lines: int, line_stride: int, k: int, k_stride: int) -> bool:
     return k == 1 or (lines > 1 and (not line_stride or 0 < abs(k_stride) <= abs(line_stride)))
 
 
+def _is_one_run(x: Matrices) -> bool:
+    if x.batch_strides != (x.rows * x.cols,):
+        return False
+    has_rows, has_cols = x.rows > 1, x.cols > 1
+    strides = x.row_stride, x.col_stride
+    return strides in ((x.cols * has_rows, has_cols), (has_rows, x.rows * has_cols))
+
+
 class Spec(NamedTuple):
     """All that a strategy's kernels depend on, but for a few thresholds on sizes."""
 
@@ -86,6 +94,7 @@ class Spec(NamedTuple):
     batch_rank: int
     out_is_dense: bool  # Its rows follow each other with no gap.
     out_is_stacked: bool  # Its matrices follow each other row on row.
+    is_dense_batch: bool  # Each array is one run, of several matrices.
     gpu: Gpu
     structure: Structure = ORDINARY  # Without its nests.
     schedule: Schedule = Schedule.RECTANGLE
@@ -110,6 +119,7 @@ def spec_of(p: Problem, gpu: Gpu) -> Spec:
         len(p.batch),
         out.row_stride in (0, p.n) and out.col_stride in (0, 1),
         p.count > 1 and out.batch_strides == (p.m * out.row_stride,),
+        p.count > 1 and _is_one_run(a) and _is_one_run(b) and _is_one_run(out),
         gpu,
     )
     return spec if p.structure is ORDINARY else _with_structure(spec, p)

@@ -53,6 +53,10 @@ class Gpu:
     def without_cublas(self) -> Gpu:
         return replace(self, has_cublas=False)
 
+    def blocks_fitting(self, shared_bytes: int) -> int:
+        """In an SM's shared memory. CUDA keeps 1 KiB of it for each."""
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
+
     @property
     def architecture(self) -> str:
         major, minor = self.capability

@@ -204,8 +204,7 @@ class FusedVariant(Variant):
         other = 44 if spec.a.dtype.itemsize == 1 else 52  # For addresses, counts and cutting.
         registers = sums + fragments + self._held + other
         warps = 4 * (512 // round_up(registers, 8)) if registers <= _MOST_REGISTERS else 0
-        fitting = (spec.gpu.shared_bytes + 1024) // (self._shared_bytes + 1024)  # CUDA keeps 1 KiB.
-        return min(warps // self._warps, fitting)
+        return min(warps // self._warps, spec.gpu.blocks_fitting(self._shared_bytes))
 
     def make_cost(self, splits: int | None, is_cut_across: bool) -> TiledCost:
         spec, words, gpu, rates = self._spec, self._words, self._spec.gpu, self._spec.gpu.rates

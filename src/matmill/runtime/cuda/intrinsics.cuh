@@ -159,12 +159,18 @@ INLINE void cp_async_wait() {
 #endif
 }
 
-// Lane 8i + r names row r of matrix i (8 rows of 16 bytes). Lane l receives word l of each.
+// Lane 8i + r names row r of matrix i (8 × 8 halves). Lane l receives word l of each matrix, or of
+// its transpose.
+template <bool TRANSPOSED = false>
 INLINE void ldmatrix_x4(uint32 (&words)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(row))
-               : "memory");
+#define LOAD(order)                                                                        \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])            \
+               : "r"(shared_address(row))                                                  \
+               : "memory")
+  if constexpr (TRANSPOSED) LOAD(".trans");
+  else LOAD("");
+#undef LOAD
 }
 
 // sum + the dot product of two words' bytes, wrapping.
