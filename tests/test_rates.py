@@ -65,8 +65,9 @@ def test_products_of_all_sizes_share_their_kernels():
     assert len(set().union(*(kernels_of(*shape, "float16") for shape in shapes))) <= 63
 
 
-def test_attention_over_many_heads_does_not_compile_for_each_length():
-    problems = [Case("bfloat16", 8192, 1, length, 32).problem() for length in range(41, 200)]
+@pytest.mark.parametrize(("heads", "width"), [(8192, 32), (65536, 64)])
+def test_attention_over_many_heads_does_not_compile_for_each_length(heads, width):
+    problems = [Case("bfloat16", heads, 1, length, width).problem() for length in range(41, 200)]
     assert "tiny" not in {choose_for_gpu(x, H100, None).strategy.name for x in problems}
 
 

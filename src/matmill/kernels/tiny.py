@@ -55,9 +55,11 @@ class _Family(Family):
         size = a * m * k + b * k * n + out * m * n
         results = m * n * BYTES_PER_THREAD / size  # For each thread, at most.
         is_small = size <= GROUP_BYTES and results > _FEWEST_RESULTS
-        if (is_small and count * size > _LEAST_BATCH_BYTES) or max(long, k) <= _LONGEST_SIDE:
+        is_long = max(long, k) > _LONGEST_SIDE
+        if not is_long or (is_small and count * size > _LEAST_BATCH_BYTES):
             rows = min(short, 4, math.ceil(math.sqrt(results)))
-            variants.append(self._variant(rows, min(long, 8, math.ceil(results / rows))))
+            cols = min(long, 8, math.ceil(results / rows))
+            variants.append(self._variant(rows, cols, is_long=is_long))
         if max(short, k) <= _LONGEST_SIDE < long:
             by_rows = spec.a.by_rows and m > n
             crosses_axes = count > 1 and long < _SHORTEST_WALKED_AXIS
@@ -89,6 +91,7 @@ class _Variant(Variant):
         is_innermost: bool = False,
         crosses_axes: bool = False,
         regathers: bool = False,
+        is_long: bool = False,
     ) -> None:
         self.name, self._is_cut = "rows" if is_cut else "groups", is_cut
         gpu, rates, size = spec.gpu, spec.gpu.rates, spec.a.dtype.itemsize
@@ -99,7 +102,9 @@ class _Variant(Variant):
         clocks += regathers  # The L1 cache serves one scattered element a clock.
         a, b, out = (x.dtype.itemsize + is_innermost * rates.tiny_innermost_bytes for x in spec[:3])
         self._spec = spec
-        self.cost = StreamingCost(gpu, Traffic.of(spec, rates.tiny_traffic, (a, b, out)), 0, clocks)
+        caution = rates.tiny_caution if is_long else 1
+        traffic = Traffic.of(spec, caution * rates.tiny_traffic, (a, b, out))
+        self.cost = StreamingCost(gpu, traffic, 0, caution * clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         p = _as_batch_of_rows(p) if self._is_cut else p

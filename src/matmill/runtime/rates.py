@@ -30,6 +30,7 @@ class Rates:
     second_best_handicap: float = 2e-5  # `mma` on floats, where the card has `wgmma`.
     refusal_risk: float = 1.1  # Floats by residues must win clearly, since the guard may refuse.
     residue_clocks: float = 0.15  # Reducing and rebuilding, for each residue of a result.
+    tiny_caution: float = 1.2  # With a side past 40, since a growing one compiles at each step.
     fused_caution: float = 1.1  # A near tie goes to cuBLAS.
     cublas_vector_caution: float = 1.07  # On an H200 it is 3 to 11% behind `skinny` on vectors.
 
@@ -53,7 +54,6 @@ class Rates:
     general_step_clocks: float = 40.7  # A warp's.
     general_load_clocks: float = 2.24
     general_store_clocks: float = 6.65
-    general_store_latency: float = 4.48
     general_step_latency: float = 345
     general_arithmetic_latency: float = 7.18  # A lone warp's time over its share of the SM's.
     general_traffic: float = 1.41
@@ -120,7 +120,6 @@ class Rates:
     wgmma_cluster_latency: float = 102
     wgmma_l2_traffic: float = 0.998
     wgmma_pair_clocks: float = 900
-    wgmma_tile_latency: float = 453
     wgmma_store_bytes_per_clock: float = 13.2
     wgmma_ragged_clocks: float = 20.1  # For the two ends of a run that starts inside a sector.
     wgmma_traffic: float = 1.1

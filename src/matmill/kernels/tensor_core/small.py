@@ -25,6 +25,7 @@ _LINE_VECTORS = 8  # Of a cache line.
 _GAPS = 8, 16, 24
 _LONGEST_SIDE = 1024
 _BUSY_WARPS = 16  # That an SM needs, and that its registers hold with the largest tile.
+_MOST_WARPS = 24  # With tiles up to 32×32.
 _FEWEST_WARPS = 4
 _TOO_LARGE = "a product does not fit a block's shared memory"
 
@@ -73,7 +74,7 @@ class _Variant(Variant):
     def __init__(self, spec: Spec, tile: Tile, warps: int) -> None:
         self.name = "{}x{} on {}".format(*tile, warps)
         self._spec, self._tile, self._warps = spec, tile, warps
-        self._most_blocks = (24 if math.prod(tile) <= 32 * 32 else _BUSY_WARPS) // warps
+        self._most_blocks = (_MOST_WARPS if math.prod(tile) <= 32 * 32 else _BUSY_WARPS) // warps
         self.cost = _Cost(spec, tile)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:

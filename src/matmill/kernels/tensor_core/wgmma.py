@@ -183,7 +183,7 @@ class _Variant(PackedVariant):
             step_clocks=products * multiplying,
             tile_clocks=rows * cols * storing + pairs,
             step_latency=products * (rates.wgmma_step_latency + waiting),
-            tile_latency=rates.wgmma_tile_latency + pairs,
+            tile_latency=pairs,
             line_bytes=(line / across, line * scheme.parts / down),
             splits=splits if packer.can_split else 1,
             cluster=self._cluster,
