@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from matmill.arrays import foreign
-from matmill.arrays.base import Library, Pair, Signature
+from matmill.arrays.base import Library, Signature, SignaturePair
 from matmill.arrays.meaning import check_is_plain
 from matmill.arrays.numpy_arrays import NUMPY
 from matmill.dtypes import DEVICE_DTYPES, DType
@@ -29,15 +29,15 @@ class _Signers(dict[type, Callable[[Any], Signature | None]]):
 SIGNATURES = _Signers()
 
 
-class _PairSigners(dict[tuple[type, type], Callable[[Any, Any], Pair]]):
-    def __missing__(self, kinds: tuple[type, type]) -> Callable[[Any, Any], Pair]:
+class _PairSigners(dict[tuple[type, type], Callable[[Any, Any], SignaturePair]]):
+    def __missing__(self, kinds: tuple[type, type]) -> Callable[[Any, Any], SignaturePair]:
         first, second = map(LIBRARIES.get, kinds)
         if first and first is second:
             return self.setdefault(kinds, first.pair_if_plain)
         return lambda a, b: (SIGNATURES[type(a)](a), SIGNATURES[type(b)](b), 0, 0)
 
 
-#: `PAIR_SIGNATURES[type(a), type(b)](a, b)` is the same for two arrays, as a `Pair`.
+#: `PAIR_SIGNATURES[type(a), type(b)](a, b)` is the same for two arrays.
 PAIR_SIGNATURES = _PairSigners()
 
 

@@ -19,7 +19,7 @@ _BYTE = np.dtype(np.uint8)
 #: library, its GPU, whether it is writable, and then what that library's `spec` needs.
 Signature: TypeAlias = tuple[Any, ...]
 #: Two arrays' signatures, and their addresses if one library had both at hand: else zeros.
-Pair: TypeAlias = tuple[Signature | None, Signature | None, int, int]
+SignaturePair: TypeAlias = tuple[Signature | None, Signature | None, int, int]
 
 
 class Library(ABC):
@@ -33,7 +33,7 @@ class Library(ABC):
         """None where the array needs `plain` first, or a framework must see the product."""
         return self.signature(array)
 
-    def pair_if_plain(self, a: Any, b: Any) -> Pair:
+    def pair_if_plain(self, a: Any, b: Any) -> SignaturePair:
         return self.signature_if_plain(a), self.signature_if_plain(b), 0, 0
 
     def signatures_if_plain(self, arrays: Sequence[Any]) -> list[Signature | None]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from matmill.arrays import torch_private
-from matmill.arrays.base import Library, Pair, Signature, out_of_memory
+from matmill.arrays.base import Library, Signature, SignaturePair, out_of_memory
 from matmill.arrays.foreign import View
 from matmill.arrays.meaning import sparse_error
 from matmill.arrays.torch_checks import check_memory, check_no_names
@@ -71,7 +71,7 @@ class TorchLibrary(Library):
             return None
         return self, layout.gpu, True, layout, misalignment
 
-    def pair_if_plain(self, a: Any, b: Any) -> Pair:
+    def pair_if_plain(self, a: Any, b: Any) -> SignaturePair:
         """Aligned tensors that meet again share a guard, which saves a tenth of a small product.
 
         The checks that no guard makes are written out: a function for them loses half of that.
