@@ -64,12 +64,16 @@ def test_every_oblong_general_tile(target, tile, layout, splits):
 
 @kernels
 @pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "complex128"])
-@pytest.mark.parametrize(("tile", "splits"), [(16, 3), (32, 8), (32, 9)])
-def test_general_adds_few_splits_in_a_cluster_and_more_in_a_launch(target, dtype, tile, splits):
+@pytest.mark.parametrize(
+    "strategy",
+    [General(16, 3), General(64, 8), General(32, 9), Fused((32, 32), 7), Skinny(2), Skinny(8)],
+    ids=str,
+)
+def test_few_splits_are_added_in_a_cluster_and_more_in_a_launch(target, dtype, strategy):
     a, b = random_values((2, 35, 861), dtype), random_values((861, 18), dtype, 1)
     scalars = {} if dtype == "bool" else {"alpha": 2, "beta": -3}
     out = random_values((2, 35, 18), dtype, 2)
-    target.using(General(tile, splits)).check(a, b, out, **scalars)
+    target.using(strategy).check(a, b, out, **scalars)
 
 
 @kernels

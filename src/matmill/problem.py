@@ -148,6 +148,11 @@ class Matrices:
         return end
 
     @property
+    def has_dense_rows(self) -> bool:
+        """Whether a matrix lies row after row, with no gap."""
+        return (self.row_stride, self.col_stride) == (self.cols * (self.rows > 1), self.cols > 1)
+
+    @property
     def is_row_major(self) -> bool:
         """Whether walking along a row is the shorter step through memory."""
         return not self.row_stride or 0 < abs(self.col_stride) <= abs(self.row_stride)

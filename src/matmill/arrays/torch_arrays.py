@@ -65,7 +65,7 @@ class TorchLibrary(Library):
             misalignment, itemsize = array.data_ptr() % VECTOR_BYTES, layout.itemsize
             # A storage can shrink under its tensor, and no guard notices.
             end = array.storage_offset() * itemsize + layout.span
-            if misalignment % itemsize or array.untyped_storage().nbytes() < end:
+            if misalignment % itemsize or len(array.untyped_storage()) < end:
                 return None
         except RuntimeError:  # It has no strided memory: it is nested, or torch.func's wrapper.
             return None
@@ -109,7 +109,7 @@ class TorchLibrary(Library):
             if is_alike
             and is_alike(x)
             and x.data_ptr() % VECTOR_BYTES == misalignment
-            and x.untyped_storage().nbytes() >= x.storage_offset() * layout.itemsize + layout.span
+            and len(x.untyped_storage()) >= x.storage_offset() * layout.itemsize + layout.span
             else self.signature_if_plain(x)
             for x in arrays
         ]

@@ -5,7 +5,9 @@ Terms are in seconds. Things that happen together are joined by `overlapped`.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from matmill.strategy import UnsuitableError
 
 _MOST_SCHEDULED = 2**30  # Sizes and tiles, which scheduler.cuh counts in 32 bits.
 _L2_SHARE = 0.8  # That operands can keep. A result takes twice its size, since each call's is new.
+_CLUSTERED_SHARE = 0.89  # Of the SMs. A cluster lies in one GPC, whose size it seldom divides.
 _MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
 
 
@@ -40,6 +43,16 @@ def least_multiply_seconds(spec: Spec) -> float:
     """On ordinary cores."""
     gpu = spec.gpu
     return 1 / (multiplies_per_clock(spec.sum_dtype, gpu) * gpu.multiprocessors * gpu.clock)
+
+
+@functools.lru_cache(4096)
+def bank_passes(slots: tuple[int, ...], size: int) -> int:
+    """Of shared memory, for a warp. A pass serves 128 bytes of lanes, and a slot of each bank."""
+    banks = 128 // size
+    return sum(
+        max(Counter(slot % banks for slot in set(slots[first : first + banks])).values())
+        for first in range(0, 32, banks)
+    )
 
 
 @dataclass(slots=True)
@@ -105,7 +118,7 @@ class TiledCost:
     line_bytes: tuple[float, float]  # Loaded in a step, for each line of A and of B in the tile.
     splits: int | None = None  # If they were asked for.
     longest_split: int = 1 << 62  # Of K. Past it, K is split whatever was asked.
-    cluster_splits: int = 1  # So many parts of K need no second launch.
+    cluster_splits: int = 1  # The most parts of K that a cluster of its blocks can add.
     matrices: int = 1  # That share a block.
     cluster: tuple[int, int] = (1, 1)
     launches: int = 1
@@ -160,8 +173,21 @@ class TiledCost:
         if filling <= fewest:
             return [fewest]
         # A wide result's partial sums can cost more than half the card standing idle.
-        fewer = {filling // 2, min(filling, self.cluster_splits)}
+        fewer = {filling // 2, *self.clustered(tiles, fewest, filling)}
         return [fewest, filling, *(x for x in fewer if fewest < x < filling)]
+
+    def fits_clusters(self, tiles: int, splits: int) -> bool:
+        """Clusters leave some SMs idle, so they are used where that gives no SM another block."""
+        rounds = tiles * splits / self.spec.gpu.multiprocessors
+        share = _CLUSTERED_SHARE if splits > 2 else 1
+        return splits <= self.cluster_splits and rounds / share <= math.ceil(rounds)
+
+    def clustered(self, tiles: int, fewest: int, most: int) -> list[int]:
+        """The most splits between these that need no second launch, if any do."""
+        for splits in range(min(most, self.cluster_splits), max(1, fewest - 1), -1):
+            if self.fits_clusters(tiles, splits):
+                return [splits]
+        return []
 
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
         m, n, k, count, _, _ = sizes
@@ -185,7 +211,7 @@ class TiledCost:
             shares = max(blocks / gpu.multiprocessors, rounds / gpu.rates.l2_lone_speedup)
             busy = overlapped(issuing, waiting, shares * steps * loading, moving)
             device = serial + self.slowdown * busy
-            if is_combined := blocks > tiles * self.cluster_splits:
+            if is_combined := blocks > tiles and not self.fits_clusters(tiles, blocks // tiles):
                 device += gpu.rates.split_k_seconds + blocks // tiles * count * m * n * partial
             elif blocks > tiles:
                 device += gpu.rates.split_k_cluster_seconds + rounds * remote

@@ -15,11 +15,16 @@ from matmill.kernels.costs import (
     least_multiply_seconds,
     multiplies_per_clock,
 )
-from matmill.kernels.launches import MOST_BLOCKS, SPLITS, SplitK, check_setting, make_kernel
+from matmill.kernels.launches import (
+    MOST_BLOCKS,
+    check_setting,
+    make_kernel,
+)
 from matmill.kernels.spec import Schedule, Sizes, Spec
+from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem, ceil_div, round_up
-from matmill.runtime.program import LARGEST_CLUSTER, Kernel, Launch
+from matmill.runtime.program import Kernel, Launch
 from matmill.strategy import Program, UnsuitableError
 
 _SMALL_SIDE = 32  # Tiles up to this serve small products, so each has one kernel for them all.
@@ -65,7 +70,6 @@ class BlockTile(NamedTuple):
             "TILE_M": self.rows,
             "TILE_N": self.cols,
             "TILE_K": self.depth,
-            "HAS_CLUSTERS": False,
             "THREAD_M": self.thread_rows,
             "THREAD_N": self.thread_cols,
             "CHAIN": (chain - chain % self.depth) * is_long,
@@ -198,12 +202,13 @@ class _Variant(Variant):
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         tile = self._tile
         step = _INVARIANT_CHAIN if self._spec.structure.is_invariant else tile.depth
-        split = SplitK(p, self._spec, splits, step, self.schedule, self.cost.cluster_splits)
+        split = SplitK(p, self.cost, splits, step)
         # Each block must walk along all the groups, so there they take tile after tile.
         most = self.cost.resident if p.structure.ragged else MOST_BLOCKS
         blocks = min(self.cost.most_tiles(p, split.count), most - most % split.cluster)
         kernel, structs = self.kernel(bool(split.combine)), (split.problem_struct,)
-        launch = Launch(kernel, blocks, tile.threads, structs, cluster=split.cluster)
+        shared = (split.cluster > 1) * tile.rows * tile.cols * self._spec.sum_dtype.itemsize
+        launch = Launch(kernel, blocks, tile.threads, structs, shared, cluster=split.cluster)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
@@ -233,13 +238,6 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
     long = spec.a if tile.rows > tile.cols else spec.b
     is_streamed = tile.rows != tile.cols and not long.by_rows and long.dtype.itemsize == 4
     traffic = rates.general_streaming_traffic if is_streamed else rates.general_traffic
-    # A cluster adds in another order than combine.cu, and only small tiles have room for its sums.
-    has_clusters = (
-        gpu.capability == (9, 0)
-        and tile.side <= _SMALL_SIDE
-        and spec.schedule == Schedule.RECTANGLE
-        and not (spec.structure.is_invariant or spec.is_modular)
-    )
     return TiledCost(
         spec,
         tile[:3],
@@ -253,6 +251,7 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
         line_bytes=(tile.depth * spec.a.dtype.itemsize, tile.depth * spec.b.dtype.itemsize),
         splits=splits,
         longest_split=_INVARIANT_SPLIT if spec.structure.is_invariant else 1 << 62,
-        cluster_splits=LARGEST_CLUSTER if has_clusters else 1,
+        # Large tiles have no registers to spare.
+        cluster_splits=cluster_splits(spec) if tile.rows * tile.cols <= 64 * 64 else 1,
         schedule=spec.schedule,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,13 +10,10 @@ from typing import Any
 from matmill.dtypes import accumulator, scaling_dtype
 from matmill.kernels.spec import Layout, Schedule, Spec
 from matmill.problem import ORDINARY, SECTOR_BYTES, Problem, ceil_div, round_up
-from matmill.runtime.program import Constant, Kernel, Launch, int64s
+from matmill.runtime.program import Constant, Kernel, int64s
 from matmill.strategy import UnsuitableError
 
 MOST_BLOCKS = 2**31 - 1
-SPLITS = range(1, 65537)
-
-_COMBINE_THREADS = 256
 
 
 def power_of_two_from(x: int) -> int:
@@ -54,6 +50,7 @@ def make_kernel(
         "MODULAR": spec.is_modular,
         "MODULUS_BYTES": spec.modulus_bytes,
         "ONLY_REFUSED": False,
+        "HAS_CLUSTERS": False,
         # Partial sums are not scaled, so one kernel serves with and without.
         "HAS_ALPHA": spec.has_alpha and not is_split,
         "HAS_BETA": spec.has_beta and not is_split,
@@ -101,47 +98,6 @@ def _nest_fields(p: Problem) -> Iterator[int]:
     for nest in nests:
         for column in zip(*[(1, 0)] * (rank - len(nest)), *nest, strict=True):
             yield from column
-
-
-class SplitK:
-    """K in at most `wanted` parts, each a whole number of steps, which other blocks sum.
-
-    Up to `cluster_splits` parts are added within a cluster, and more by a second launch.
-    """
-
-    __slots__ = ("cluster", "combine", "count", "problem_struct", "scratch_bytes")
-
-    def __init__(
-        self,
-        p: Problem,
-        spec: Spec,
-        wanted: int,
-        step: int,
-        schedule: Schedule = Schedule.RECTANGLE,
-        cluster_splits: int = 1,
-    ) -> None:
-        length = step * -(-p.k // (wanted * step)) or step
-        self.count = -(-p.k // length) or 1
-        self.problem_struct = problem_struct(p, self.count, length)
-        self.scratch_bytes = 0  # For the partial sums, which lie at the start of the scratch.
-        self.combine: tuple[Launch, ...] = ()  # The launch that adds them.
-        self.cluster = self.count if self.count <= cluster_splits else 1
-        if self.count > self.cluster:
-            results = (1 if schedule == Schedule.ROW_GROUPS else p.count) * p.m * p.n
-            lanes = 32 if self.count > 32 else 1
-            kernel, size = _combine_kernel(spec, lanes, schedule)
-            blocks = ceil_div(results * lanes, _COMBINE_THREADS)
-            self.scratch_bytes = round_up(self.count * results * size, 256)
-            self.combine = (Launch(kernel, blocks, _COMBINE_THREADS, (self.problem_struct,)),)
-
-
-@functools.lru_cache(1024)
-def _combine_kernel(spec: Spec, lanes: int, schedule: Schedule) -> tuple[Kernel, int]:
-    """With the size of a partial sum. It reads no operand, so one serves every type of those."""
-    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype, "LANES": lanes}
-    source = Path(__file__).with_name("combine.cu")
-    kernel = make_kernel(source, spec, _COMBINE_THREADS, constants, schedule=schedule)
-    return kernel, spec.sum_dtype.itemsize
 
 
 def persistent_blocks(p: Problem, rows: int, cols: int, tiles: int, resident: int) -> int:

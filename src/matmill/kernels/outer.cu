@@ -53,21 +53,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto* to = out.first + first * out.row_stride + col * out.col_step();
   NO_UNROLL
   for (int done = 0; done < left; done += IN_FLIGHT * row_step) {
-    Row x[IN_FLIGHT], next[IN_FLIGHT];
+    Row x[IN_FLIGHT];
     UNROLL
-    for (int i = 0; i < IN_FLIGHT; ++i, rows = rows.from(row_step, 0)) {
-      const int row = done + i * row_step;
-      x[i].read_if(row < left, rows);
-      next[i].read_if(in_row < WIDTH && row + 1 < below, rows.from(1, 0));
-    }
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      x[i].read_if(done + i * row_step < left, rows.from(i * row_step, 0));
     UNROLL
-    for (int i = 0; i < IN_FLIGHT; ++i, to += row_step * out.row_stride) {
+    for (int i = 0; i < IN_FLIGHT;
+         ++i, rows = rows.from(row_step, 0), to += row_step * out.row_stride) {
       const int row = done + i * row_step;
       Accumulator acc[1][WIDTH] = {};
       multiply_register_tiles<K>(acc, x[i], y);
       if (in_row < WIDTH) {
         Accumulator rest[1][WIDTH] = {};
-        multiply_register_tiles<K>(rest, next[i], y);
+        Row next;
+        next.read_if(row + 1 < below, rows.from(1, 0));
+        multiply_register_tiles<K>(rest, next, y);
         UNROLL
         for (int j = 1; j < WIDTH; ++j) acc[0][j] = j < in_row ? acc[0][j] : rest[0][j];
       }

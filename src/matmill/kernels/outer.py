@@ -23,7 +23,6 @@ from matmill.runtime.program import Kernel, Launch, int64s
 from matmill.strategy import Program, UnsuitableError
 
 _LONGEST_K = 8
-_LONGEST_STRADDLING_K = 4  # Past it, loading a second row of A costs what the wide store saves.
 _THREADS = 128
 _BLOCKS_PER_SM = 8  # More would each have too few laps to repay loading B.
 _HELD_BYTES = 128  # Of B, by one thread.
@@ -68,7 +67,7 @@ def _runs(spec: Spec, n: int, k: int) -> Iterator[tuple[int, bool]]:
     whole = next(w for w in widths if out.length_divisor % w == 0 and out.vector_width(w) == w)
     yield whole, False
     is_narrow = whole < widths[0] and whole * size < _SHORTEST_RUN_BYTES
-    if is_narrow and spec.out_is_dense and n >= widths[0] and k <= _LONGEST_STRADDLING_K:
+    if is_narrow and spec.out_is_dense and n >= widths[0]:
         yield widths[0], True
 
 

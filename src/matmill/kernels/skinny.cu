@@ -3,7 +3,7 @@
 // Each thread loads its own register tiles straight from global memory, several at a time, and the
 // block's threads are laid over M, N, K and the batch so that loads coalesce.
 // Threads that share a result add up in a fixed tree, so every run gives the same bits.
-#include "epilogue.cuh"
+#include "clusters.cuh"
 
 // The bits of a thread's index that give its place along one axis.
 struct Axis {
@@ -93,13 +93,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     skinny(const __grid_constant__ Call call, const __grid_constant__ Problem p,
            const __grid_constant__ Layout layout) {
   griddepcontrol_wait();
-  uint32 split = blockIdx.x, group;
+  const uint32 cluster = cluster_size(p);
+  uint32 split = blockIdx.x / cluster, group;
   if constexpr (BATCH_FIRST) group = take(split, uint32(layout.groups));
   const int64 col = int64(take(split, uint32(layout.blocks_n))) * THREAD_N * layout.n.lanes() +
                     layout.n.lane() * Cols::RUN;
   const int64 row = int64(take(split, uint32(layout.blocks_m))) * THREAD_M * layout.m.lanes() +
                     layout.m.lane() * Rows::RUN;
   if constexpr (!BATCH_FIRST) group = take(split, uint32(layout.groups));
+  split += blockIdx.x % cluster;
   const int64 matrix = int64(group) * layout.batch.lanes() + layout.batch.lane();
   const Rows a(rows_of_a(call, p, matrix), row, p.m, layout.m);
   const Cols b(cols_of_b(call, p, matrix), col, p.n, layout.n);
@@ -132,13 +134,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   }
 
   reduce_over_k(acc, layout.k);
-  if (layout.k.lane() != 0 || matrix >= p.count) return;
+  const bool has_sums = layout.k.lane() == 0 && matrix < p.count;
   const Output out = Output::of(call, p, matrix, split);
+  const auto store_run = [&](int run, const Accumulator* values) {
+    const int i = run * Cols::RUN / THREAD_N, j = run * Cols::RUN % THREAD_N;
+    out.store<Cols::RUN>(row + Rows::Tile::position(i, 0, layout.m.lanes()),
+                         col + Cols::Tile::position(j, 0, layout.n.lanes()), values);
+  };
+  if constexpr (HAS_CLUSTERS)
+    if (cluster > 1) return add_over_cluster<Cols::RUN>(acc, cluster, has_sums, store_run);
+  if (!has_sums) return;
   UNROLL
-  for (int i = 0; i < THREAD_M; ++i) {
-    UNROLL
-    for (int j = 0; j < THREAD_N; j += Cols::RUN)
-      out.store<Cols::RUN>(row + Rows::Tile::position(i, 0, layout.m.lanes()),
-                           col + Cols::Tile::position(j, 0, layout.n.lanes()), &acc[i][j]);
-  }
+  for (int i = 0; i < ACCUMULATORS; i += Cols::RUN)
+    store_run(i / Cols::RUN, &acc[i / THREAD_N][i % THREAD_N]);
 }

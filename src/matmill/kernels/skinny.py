@@ -13,9 +13,14 @@ from matmill.kernels.costs import (
     least_multiply_seconds,
     multiplies_per_clock,
 )
-from matmill.kernels.launches import MOST_BLOCKS, SPLITS, SplitK, check_setting, make_kernel
+from matmill.kernels.launches import (
+    MOST_BLOCKS,
+    check_setting,
+    make_kernel,
+)
 from matmill.kernels.skinny_threads import THREADS, ThreadLayout, shape_class
 from matmill.kernels.spec import Layout, Sizes, Spec
+from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
 from matmill.problem import Problem, ceil_div
 from matmill.runtime.program import Constant, Kernel, Launch, int64s
@@ -76,14 +81,16 @@ class _Variant(Variant):
         return [x for axis in ("m", "n", "k", "batch") for x in self._threads.bits(axis)]
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
-        rows, cols, depth = self.cost.tile
-        split = SplitK(p, self._spec, splits, depth)
+        rows, cols, _ = self.cost.tile
+        split = SplitK(p, self.cost, splits)
         grid = ceil_div(p.n, cols), ceil_div(p.m, rows), ceil_div(p.count, self.cost.matrices)
         blocks = math.prod(grid) * split.count
         if blocks > MOST_BLOCKS:
             raise UnsuitableError("it would need more blocks than a launch can have")
         structs = split.problem_struct, int64s(*self._axes, *grid)
-        launch = Launch(self.kernel(split.count > 1), blocks, THREADS, structs)
+        shared = (split.cluster > 1) * THREADS * 4 * self._threads.sum_registers
+        kernel = self.kernel(bool(split.combine))
+        launch = Launch(kernel, blocks, THREADS, structs, shared, cluster=split.cluster)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
@@ -95,6 +102,7 @@ class _Variant(Variant):
             "IN_FLIGHT": t.in_flight,
             "BLOCKS_PER_SM": t.blocks_per_sm,
             "BATCH_FIRST": self._batch_first,
+            "HAS_CLUSTERS": self.cost.cluster_splits > 1 and not is_split,
         }
         for name, side in (("A", t.a), ("B", t.b)):
             constants[f"{name}_ALONG_K"] = side.along_k
@@ -119,7 +127,8 @@ class _Cost(TiledCost):
                 least = splits
                 break
         partials = tiles * self.matrices * rows * cols * self.spec.sum_dtype.itemsize
-        return [max(1, min(least, rounds // 2, _PARTIAL_BYTES // partials))]
+        filling = max(1, min(least, rounds // 2, _PARTIAL_BYTES // partials))
+        return [filling, *self.clustered(tiles, ceil_div(k, self.longest_split), filling - 1)]
 
 
 def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: int) -> TiledCost:
@@ -172,5 +181,6 @@ def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: in
         ),
         splits=splits,
         longest_split=lanes["k"] * _LONGEST_CHAIN,
+        cluster_splits=cluster_splits(spec),
         matrices=lanes["batch"],
     )

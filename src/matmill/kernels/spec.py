@@ -72,11 +72,7 @@ def _lies_along_k(lines: int, line_stride: int, k: int, k_stride: int) -> bool:
 
 
 def _is_one_run(x: Matrices) -> bool:
-    if x.batch_strides != (x.rows * x.cols,):
-        return False
-    has_rows, has_cols = x.rows > 1, x.cols > 1
-    strides = x.row_stride, x.col_stride
-    return strides in ((x.cols * has_rows, has_cols), (has_rows, x.rows * has_cols))
+    return x.batch_strides == (x.rows * x.cols,) and (x.has_dense_rows or x.T.has_dense_rows)
 
 
 class Spec(NamedTuple):

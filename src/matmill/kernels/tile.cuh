@@ -3,6 +3,7 @@
 // Both operands pass through double-buffered shared memory, TILE_K deep and already cast to their
 // Factor type. Each thread keeps a THREAD_M × THREAD_N register tile of accumulators, so a value
 // read from shared memory is used many times. The next step of K is loaded during this one.
+#include "clusters.cuh"
 #include "scheduler.cuh"
 
 // A register tile is made of runs of neighbours, one shared-memory load each.
@@ -117,24 +118,6 @@ INLINE void read_runs(T (&values)[COUNT], const T* first) {
   }
 }
 
-// Split-K with no second launch: a cluster's first block adds the others' sums to its own.
-INLINE void add_over_cluster(Accumulator (&acc)[THREAD_M][THREAD_N], int blocks) {
-  __shared__ Accumulator partials[THREAD_M * THREAD_N][THREADS];
-  UNROLL
-  for (int i = 0; i < THREAD_M * THREAD_N; ++i)
-    partials[i][threadIdx.x] = acc[i / THREAD_N][i % THREAD_N];
-  cluster_sync();
-  for (int rank = 1; rank < blocks && blockIdx.x % blocks == 0; ++rank) {
-    const Accumulator* theirs = map_shared_rank(&partials[0][threadIdx.x], rank);
-    UNROLL
-    for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
-      Accumulator& sum = acc[i / THREAD_N][i % THREAD_N];
-      sum = Arithmetic::add(sum, theirs[i * THREADS]);
-    }
-  }
-  cluster_sync();  // A block's shared memory must outlive the reads.
-}
-
 // Computes the tile at (row, col) of `out`, summed over `depth` from where `a` and `b` begin, and
 // over the blocks of the cluster.
 template <class Rows, class Cols>
@@ -181,17 +164,16 @@ INLINE void multiply_tile(Rows a, Cols b, int64 depth, Output out, int64 row, in
     }
   }
   auto& sums = LONG_SUMS ? totals : acc;
-  if constexpr (HAS_CLUSTERS) {
-    if (cluster > 1) add_over_cluster(sums, cluster);
-    if (blockIdx.x % cluster) return;
-  }
+  const auto store_run = [&](int run, const Accumulator* values) {
+    const int i = run * RUN / THREAD_N, j = run * RUN % THREAD_N;
+    out.store<RUN>(row + my_row + i / RUN * RUN * THREADS_M + i % RUN, col + my_col + j * THREADS_N,
+                   values);
+  };
+  if constexpr (HAS_CLUSTERS)
+    if (cluster > 1) return add_over_cluster<RUN>(sums, cluster, true, store_run);
   UNROLL
-  for (int i = 0; i < THREAD_M; ++i) {
-    UNROLL
-    for (int j = 0; j < THREAD_N; j += RUN)
-      out.store<RUN>(row + my_row + i / RUN * RUN * THREADS_M + i % RUN,
-                     col + my_col + j * THREADS_N, &sums[i][j]);
-  }
+  for (int i = 0; i < THREAD_M * THREAD_N; i += RUN)
+    store_run(i / RUN, &sums[i / THREAD_N][i % THREAD_N]);
   __syncthreads();  // The block's next tile reuses the shared memory.
 }
 
@@ -201,7 +183,7 @@ INLINE void multiply_all_tiles(const Call& call, const Products& p) {
   // The schedulers count in 32 bits, and this takes any size.
   if constexpr (SCHEDULE == RECTANGLE && !ONLY_REFUSED) {
     const int64 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N);
-    const uint32 cluster = HAS_CLUSTERS ? p.splits : 1;
+    const uint32 cluster = cluster_size(p);
     const int64 tiles = down * across * p.count * (HAS_CLUSTERS ? 1 : p.splits);
     for (int64 tile = blockIdx.x / cluster; tile < tiles; tile += gridDim.x / cluster) {
       int64 rest = tile;

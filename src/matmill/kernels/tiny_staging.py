@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 from matmill.dtypes import DType
+from matmill.kernels.costs import bank_passes
 from matmill.problem import (
     SECTOR_BYTES,
     VECTOR_BYTES,
@@ -57,8 +57,7 @@ def storage_of(x: Matrices, crosses_axes: bool) -> Storage:
     def aligned(*strides: int) -> int:
         return math.gcd(x.alignment, size * math.gcd(*strides))
 
-    is_whole = (x.row_stride, x.col_stride) == (x.cols * (x.rows > 1), x.cols > 1)
-    is_dense = is_whole and steps[walked] == dense_strides(x.batch[walked], x.rows * x.cols)
+    is_dense = x.has_dense_rows and steps[walked] == dense_strides(x.batch[walked], x.rows * x.cols)
     if x.col_stride == 1:
         alignment = aligned(x.cols, x.row_stride, *steps)
     else:
@@ -190,7 +189,9 @@ class Staging:
         """Of shared memory, for a warp's access at these (matrix, line, position along it)."""
         size = self._bytes(width)
         starts = [self._start(matrix) + line * self.line_pitch + at for matrix, line, at in places]
-        return _passes(tuple(self._bytes(start) // max(4, size) for start in starts), max(4, size))
+        return bank_passes(
+            tuple(self._bytes(start) // max(4, size) for start in starts), max(4, size)
+        )
 
     def copy_clocks(self, group: int) -> float:
         """Of the load and store unit, to move one matrix in or out."""
@@ -213,13 +214,3 @@ class Staging:
             f"{name}_SKEW": self._skew,
             f"{name}_CAPACITY": self.room(group),
         }
-
-
-@functools.lru_cache(4096)
-def _passes(slots: tuple[int, ...], size: int) -> int:
-    """A pass serves 128 bytes' worth of lanes, and one distinct slot from each bank."""
-    banks = 128 // size
-    return sum(
-        max(Counter(slot % banks for slot in set(slots[first : first + banks])).values())
-        for first in range(0, 32, banks)
-    )

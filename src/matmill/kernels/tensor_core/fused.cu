@@ -5,6 +5,7 @@
 // memory (loader.cuh). Blocks are persistent: each takes tile after tile, and fetches the next step
 // of K, of this tile or the next, while it multiplies. Each warp has MMAS_M × MMAS_N of mma.sync's
 // 16 × 8 accumulator fragments.
+#include "../clusters.cuh"
 #include "../scheduler.cuh"
 #include "../sectors.cuh"
 #include "loader.cuh"
@@ -88,6 +89,15 @@ struct Warp {
     __syncthreads();
   }
 
+  INLINE void store_with_cluster(const Output& out, const WorkTile& work, int blocks) const {
+    __syncthreads();  // The sums overwrite the pipeline stages.
+    add_over_cluster<4>(acc, blocks, true, [&](int fragment, const Accumulator* totals) {
+      const int my_row = work.row + row + fragment / MMAS_N * 16 + threadIdx.x % 32 / 4;
+      const int my_col = work.col + col + fragment % MMAS_N * 8 + threadIdx.x % 4 * 2;
+      out.store<2>(my_row, my_col, totals), out.store<2>(my_row + 8, my_col, totals + 2);
+    });
+  }
+
   INLINE void store_pairs(const Output& out, const WorkTile& work) const {
     const int my_row = work.row + row + threadIdx.x % 32 / 4;
     const int my_col = work.col + col + threadIdx.x % 4 * 2;
@@ -121,7 +131,9 @@ INLINE void multiply_all_tiles(const Call& call, const Products& p) {
     a.fetch(depth, tiles.end_of_a(next)), b.fetch(depth, tiles.end_of_b(next));
   };
 
-  bool has_next = begin(blockIdx.x);
+  // A cluster has one tile. Its part of K is the highest digit of a tile's number.
+  const uint32 cluster = cluster_size(p);
+  bool has_next = begin(blockIdx.x / cluster + blockIdx.x % cluster * (gridDim.x / cluster));
   if (has_next) fetch(depth_of(next.first));
   for (int buffer = 0; has_next;) {
     const WorkTile work = next;
@@ -155,6 +167,8 @@ INLINE void multiply_all_tiles(const Call& call, const Products& p) {
       else if constexpr (Words::SURVEYED) warp.template multiply<true>(stage, depth);
     }
     const Output out = tiles.output(work);
+    if constexpr (HAS_CLUSTERS)
+      if (cluster > 1) return warp.store_with_cluster(out, work, cluster);
     if constexpr (STAGED_OUTPUT) warp.store_by_sectors(out, work);
     else warp.store_pairs(out, work);
   }

@@ -10,8 +10,6 @@ from pathlib import Path
 from matmill.dtypes import is_integer
 from matmill.kernels.costs import TiledCost, Traffic
 from matmill.kernels.launches import (
-    SPLITS,
-    SplitK,
     check_setting,
     check_stageable,
     make_kernel,
@@ -19,6 +17,7 @@ from matmill.kernels.launches import (
     staged_bytes,
 )
 from matmill.kernels.spec import Schedule, Sizes, Spec
+from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
 from matmill.kernels.tensor_core.fused_feeds import MMA_WORDS, Feed, Words
 from matmill.kernels.tensor_core.schemes import LONGEST_RAW_BOOL
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
@@ -193,6 +192,8 @@ class FusedVariant(Variant):
         self._by_sectors = alignment > 0 and (size < 4 or alignment < SECTOR_BYTES)
         stages = 2 * sum(x.shared_bytes(lines, depth) for x, lines in sides)
         self._shared_bytes = max(stages, self._by_sectors * staged_bytes(spec.out, rows, cols))
+        has_room = rows * cols * spec.sum_dtype.itemsize <= self._shared_bytes  # For its sums.
+        self._cluster_splits = cluster_splits(spec) if has_room and not only_refused else 1
         self.per_sm = self._per_sm() if all(count for _, count in runs) else 0
 
     def _per_sm(self) -> int:
@@ -241,13 +242,14 @@ class FusedVariant(Variant):
             line_bytes=(k * spec.a.dtype.itemsize,) * 2,
             splits=splits,
             longest_split=self._longest or 1 << 62,
+            cluster_splits=self._cluster_splits,
             slowdown=rates.fused_caution if has_rival else 1,
             schedule=self.schedule,
         )
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         cost, a, b = self.cost, p.a, p.b
-        split = SplitK(p, self._spec, splits, cost.tile[2], self.schedule)
+        split = SplitK(p, cost, splits)
         tiles = cost.most_tiles(p, split.count)
         strides = a.row_stride, a.col_stride, b.row_stride, b.col_stride
         reach = max(p.m, p.n, p.k, max(map(abs, strides)) * a.dtype.itemsize)
@@ -255,12 +257,17 @@ class FusedVariant(Variant):
             check_stageable(p)
         if reach >= _LONGEST_BYTES or tiles >= _MOST_TILES:
             raise UnsuitableError("it counts sizes, strides and tiles in 32 bits")
-        blocks = persistent_blocks(p, *self._tile, tiles, cost.resident)
-        launch = self.launch((split.problem_struct,), blocks, split.count > 1)
+        blocks = (
+            tiles if split.cluster > 1 else persistent_blocks(p, *self._tile, tiles, cost.resident)
+        )
+        launch = self.launch((split.problem_struct,), blocks, bool(split.combine), split.cluster)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
-    def launch(self, structs: tuple[bytes, ...], blocks: int, is_split: bool = False) -> Launch:
-        return Launch(self.kernel(is_split), blocks, 32 * self._warps, structs, self._shared_bytes)
+    def launch(
+        self, structs: tuple[bytes, ...], blocks: int, is_split: bool = False, cluster: int = 1
+    ) -> Launch:
+        kernel, threads = self.kernel(is_split), 32 * self._warps
+        return Launch(kernel, blocks, threads, structs, self._shared_bytes, cluster=cluster)
 
     def _make_kernel(self, is_split: bool) -> Kernel:
         constants: dict[str, Constant] = {
@@ -270,6 +277,7 @@ class FusedVariant(Variant):
             "MMAS_M": self._down,
             "MMAS_N": self._across,
             "STAGED_OUTPUT": self._by_sectors and not is_split,
+            "HAS_CLUSTERS": self._cluster_splits > 1 and not is_split,
             "PROMOTED": self._longest > 0,
             "BLOCKS_PER_SM": self.per_sm,
             "ONLY_REFUSED": self._only_refused,

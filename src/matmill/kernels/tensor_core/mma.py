@@ -10,13 +10,13 @@ from pathlib import Path
 from matmill.dtypes import is_integer
 from matmill.kernels.costs import TiledCost, overlapped
 from matmill.kernels.launches import (
-    SPLITS,
     check_setting,
     check_stageable,
     make_kernel,
     staged_bytes,
 )
 from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.split_k import SPLITS
 from matmill.kernels.tensor_core.packer import Packer, check_sizes
 from matmill.kernels.tensor_core.packing import PackedVariant, Packing, Structs
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for

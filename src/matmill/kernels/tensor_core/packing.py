@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from matmill.kernels.costs import TiledCost
-from matmill.kernels.launches import SplitK
+from matmill.kernels.split_k import SplitK
 from matmill.kernels.tensor_core import residues
 from matmill.kernels.tensor_core.fallback import CELL, fallback_launch
 from matmill.kernels.tensor_core.packer import THREADS, Packer
@@ -121,8 +121,8 @@ class PackedVariant(Variant):
     def bind(
         self, p: Problem, splits: int, seconds: float, earlier: Refusals = _NO_REFUSALS
     ) -> Program:
-        packer, scheme, (rows, cols, depth) = self.packer, self.packer.scheme, self.cost.tile
-        split = SplitK(p, packer.spec, splits, depth, self.schedule)
+        packer, scheme, (rows, cols, _) = self.packer, self.packer.scheme, self.cost.tile
+        split = SplitK(p, self.cost, splits)
         tiles, is_split = self.cost.most_tiles(p, split.count), split.count > 1
         packing = Packing(packer, p, split.scratch_bytes + round_up(earlier[1], 256), earlier)
         blocks, multiply = self._main_loop(p, packing, tiles, is_split)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from matmill.dtypes import HALVES
-from matmill.kernels.costs import Traffic, overlapped
+from matmill.kernels.costs import Traffic, bank_passes, overlapped
 from matmill.kernels.launches import make_kernel, problem_struct
-from matmill.kernels.spec import Sizes, Spec
+from matmill.kernels.spec import Layout, Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant, call_seconds, host_seconds
 from matmill.problem import VECTOR_BYTES, Problem, ceil_div, round_up
 from matmill.runtime.program import Constant, Kernel, Launch, int64s
@@ -116,8 +115,7 @@ class _Cost:
     def estimates(self, sizes: Sizes) -> list[tuple[float, float, int]]:
         (m, n, k, count, _, _), spec, (rows, cols) = sizes, self._spec, self._tile
         gpu, rates = spec.gpu, spec.gpu.rates
-        shapes = [(x, k) if y.by_rows else (k, x) for x, y in ((m, spec.a), (n, spec.b))]
-        vectors = sum(lines * ceil_div(length, _VECTOR) for lines, length in shapes)
+        vectors = math.prod(_lines(spec.a, m, k)) + math.prod(_lines(spec.b, n, k))
         step = max((rows + cols) * rates.small_fragment_clocks, rows * cols / rates.half_mma_lanes)
         tiles, depth = _tile_count(self._tile, m, n), round_up(k, _STEP)
         clocks = vectors * rates.small_vector_clocks + m * n * rates.small_result_clocks
@@ -138,13 +136,19 @@ def _tile_count(tile: Tile, m: int, n: int) -> int:
     return ceil_div(m, tile[0]) * ceil_div(n, tile[1])
 
 
+def _lines(x: Layout, side: int, k: int) -> tuple[int, int]:
+    """How many a matrix has in memory, and the vectors in each."""
+    lines, length = (side, k) if x.by_rows else (k, side)
+    return lines, ceil_div(length, _VECTOR)
+
+
 def _buffers(spec: Spec, tile: Tile, m: int, n: int, k: int, group: int) -> list[int]:
     """The byte at which each of `Buffers` in small.cu begins, and then their end."""
     spare = _LINE_VECTORS + 3  # A run begins anywhere in a cache line, and reads pass its end.
     vectors = []
     for x, side, tile_side in zip(spec[:2], (m, n), tile, strict=True):
-        lines, length, read = (side, k, tile_side) if x.by_rows else (k, side, _STEP)
-        pitch = ceil_div(length, _VECTOR) | 1
+        lines, length = _lines(x, side, k)
+        pitch, read = length | 1, tile_side if x.by_rows else _STEP
         vectors.append(group * side * k // _VECTOR + spare)
         # The last tile's reads pass the last line, and the end of that.
         vectors.append((group * lines + -lines % read) * pitch + tile_side // _VECTOR)
@@ -158,6 +162,6 @@ def _gap(n: int) -> int:
 
     def passes(gap: int) -> int:
         words = (row * (n + gap) // 2 + pair for row in range(8) for pair in range(4))
-        return max(Counter(word % 32 for word in words).values())
+        return bank_passes(tuple(words), 4)
 
     return min(_GAPS, key=passes)

@@ -11,7 +11,6 @@ from typing import Literal
 from matmill.dtypes import accumulator
 from matmill.kernels.costs import TiledCost
 from matmill.kernels.launches import (
-    SPLITS,
     check_setting,
     check_stageable,
     make_kernel,
@@ -19,6 +18,7 @@ from matmill.kernels.launches import (
     staged_bytes,
 )
 from matmill.kernels.spec import Schedule, Sizes, Spec
+from matmill.kernels.split_k import SPLITS
 from matmill.kernels.tensor_core.packer import (
     Packer,
     Planes,

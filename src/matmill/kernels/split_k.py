@@ -1,0 +1,58 @@
+"""Split-K: the Python side of clusters.cuh and combine.cu."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from matmill.kernels.costs import TiledCost
+from matmill.kernels.launches import make_kernel, problem_struct
+from matmill.kernels.spec import Schedule, Spec
+from matmill.problem import Problem, ceil_div, round_up
+from matmill.runtime.program import LARGEST_CLUSTER, Constant, Kernel, Launch
+
+SPLITS = range(1, 65537)
+
+_COMBINE_THREADS = 256
+
+
+def cluster_splits(spec: Spec) -> int:
+    """The most parts that a cluster can add. Its order of adding is not that of combine.cu."""
+    is_ordinary = spec.schedule == Schedule.RECTANGLE and not spec.structure.is_invariant
+    return LARGEST_CLUSTER if spec.gpu.capability == (9, 0) and is_ordinary else 1
+
+
+class SplitK:
+    """K in at most `wanted` parts, which other blocks sum. A cluster adds them, or a second launch.
+
+    Each part is a whole number of steps, which are as deep as the tile by default.
+    """
+
+    __slots__ = ("cluster", "combine", "count", "problem_struct", "scratch_bytes")
+
+    def __init__(self, p: Problem, cost: TiledCost, wanted: int, step: int = 0) -> None:
+        step = step or cost.tile[2]
+        length = step * -(-p.k // (wanted * step)) or step
+        self.count = -(-p.k // length) or 1
+        self.problem_struct = problem_struct(p, self.count, length)
+        self.cluster = 1
+        self.scratch_bytes = 0  # For the partial sums, which lie at the start of the scratch.
+        self.combine: tuple[Launch, ...] = ()  # The launch that adds them.
+        if self.count == 1 or cost.fits_clusters(cost.tiles(p.m, p.n, p.count), self.count):
+            self.cluster = self.count
+            return
+        results = (1 if cost.schedule == Schedule.ROW_GROUPS else p.count) * p.m * p.n
+        lanes = 32 if self.count > 32 else 1
+        kernel, size = _combine_kernel(cost.spec, lanes, cost.schedule)
+        blocks = ceil_div(results * lanes, _COMBINE_THREADS)
+        self.scratch_bytes = round_up(self.count * results * size, 256)
+        self.combine = (Launch(kernel, blocks, _COMBINE_THREADS, (self.problem_struct,)),)
+
+
+@functools.lru_cache(1024)
+def _combine_kernel(spec: Spec, lanes: int, schedule: Schedule) -> tuple[Kernel, int]:
+    """With the size of a partial sum. It reads no operand, so one serves every type of those."""
+    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype, "LANES": lanes}
+    source = Path(__file__).with_name("combine.cu")
+    kernel = make_kernel(source, spec, _COMBINE_THREADS, constants, schedule=schedule)
+    return kernel, spec.sum_dtype.itemsize
