@@ -228,7 +228,7 @@ def test_cublas_workspaces_share_the_scratch_limit(asked, given):
 
 
 @on(EMULATOR, CUDA)
-@pytest.mark.parametrize("strategy", [HostLoop(General(48, 2)), Streams(5, "atomic")], ids=str)
+@pytest.mark.parametrize("strategy", [HostLoop(General(96, 2)), Streams(5, "atomic")], ids=str)
 def test_a_loop_over_broadcast_axes_into_a_transposed_result(target, strategy):
     a, b = random_values((3, 1, 9, 40), "int32"), random_values((4, 40, 7), "int32", 1)
     out = laid_out(poisoned((3, 4, 9, 7), "int32"), "columns")

@@ -5,7 +5,17 @@ import itertools
 
 import numpy as np
 import pytest
-from support import BFLOAT16, CUDA, EMULATOR, H100, laid_out, on, random_operands, random_values
+from support import (
+    BFLOAT16,
+    CUDA,
+    EMULATOR,
+    H100,
+    dense_problem,
+    laid_out,
+    on,
+    random_operands,
+    random_values,
+)
 
 import matmill
 from matmill.arrays.numpy_arrays import NUMPY
@@ -65,15 +75,50 @@ def test_every_oblong_general_tile(target, tile, layout, splits):
 @kernels
 @pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "complex128"])
 @pytest.mark.parametrize(
-    "strategy",
-    [General(16, 3), General(64, 8), General(32, 9), Fused((32, 32), 7), Skinny(2), Skinny(8)],
+    ("strategy", "is_clustered"),
+    [
+        *((x, True) for x in (General(16, 3), General(64, 8), Fused((32, 32), 7), Skinny(2))),
+        (General(32, 9), False),
+    ],
     ids=str,
 )
-def test_few_splits_are_added_in_a_cluster_and_more_in_a_launch(target, dtype, strategy):
+def test_few_splits_are_added_in_a_cluster_and_more_in_a_launch(
+    target, dtype, strategy, is_clustered
+):
     a, b = random_values((2, 35, 861), dtype), random_values((861, 18), dtype, 1)
+    first = choose_for_gpu(dense_problem(a.shape, b.shape, dtype), H100, strategy).panels[0].program
+    assert [x.cluster > 1 for x in first.launches] == ([True] if is_clustered else [False, False])
     scalars = {} if dtype == "bool" else {"alpha": 2, "beta": -3}
     out = random_values((2, 35, 18), dtype, 2)
     target.using(strategy).check(a, b, out, **scalars)
+
+
+@kernels
+@pytest.mark.parametrize("strategy", [General(16, 5), Skinny(3)], ids=str)
+def test_a_cluster_adds_sums_that_are_not_yet_reduced(target, strategy):
+    a, b = random_operands(5, 3001, 18, "int64")
+    modulus = 2**63 - 25
+    np.testing.assert_array_equal(
+        target.using(strategy).multiply(a, b, modulus=modulus),
+        a.astype(object) @ b.astype(object) % modulus,
+    )
+
+
+@pytest.mark.parametrize(("tiles", "cluster"), [(15, 7), (16, 1)])
+def test_clusters_are_used_only_where_the_card_holds_them_at_once(tiles, cluster):
+    """With a block on each SM, an H100 holds 15 clusters of seven, though it has 132 SMs."""
+    problem = dense_problem((tiles, 64, 448), (tiles, 448, 64), "int32")
+    (panel,) = choose_for_gpu(problem, H100, General(64, 7)).panels
+    assert panel.program.launches[0].cluster == cluster
+
+
+@kernels
+def test_tiny_keeps_a_block_within_one_tall_matrix(target):
+    """Its estimate says so, and otherwise B would be loaded for every few rows."""
+    a, b = random_values((3, 2052, 9), "float64"), random_values((3, 9, 12), "float64", 1)
+    (panel,) = choose_for_gpu(dense_problem(a.shape, b.shape, "float64"), H100, Tiny()).panels
+    assert not dict(panel.program.launches[0].kernel.constants)["CROSSES_AXES"]
+    target.using(Tiny()).check(a, b)
 
 
 @kernels
@@ -311,7 +356,9 @@ def test_outer_stores_rows_of_any_length(target, dtype, layout):
 
 
 @kernels
-@pytest.mark.parametrize(("dtype", "k"), [("int8", 1), ("float16", 4), ("float32", 2)])
+@pytest.mark.parametrize(
+    ("dtype", "k"), [("int8", 1), ("float16", 4), ("float32", 2), ("int32", 8), ("bfloat16", 7)]
+)
 def test_outer_runs_on_into_the_next_row_from_any_address(target, dtype, k):
     for m, n in [(1, 9), (3, 9), (33, 15), (601, 63), (70, 1001)]:  # Matrices start anywhere.
         a, b = random_values((9, m, k), dtype), random_values((9, k, n), dtype, 1)

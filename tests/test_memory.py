@@ -23,7 +23,7 @@ from matmill.arrays.numpy_arrays import NumPyLibrary
 from matmill.strategies import General
 
 # The result is too small to fill any card, so K is split, which takes scratch.
-LONG_SUM = (16, 2**14, 16, "int32")
+LONG_SUM = (16, 2**16, 16, "int32")
 
 
 @on(CPU, EMULATOR, CUDA, TORCH_CUDA, STAGED)
@@ -62,7 +62,7 @@ def test_a_strategy_that_was_asked_for_is_not_replaced():
     a, b = random_operands(*LONG_SUM)
     out = EMULATOR.put(np.ones((16, 16), np.int32))
     with pytest.raises(MemoryError, match="no room for 4 KiB"):
-        matmill.matmul(a, b, out.array, device="emulator", strategy=General(tile=64, splits=4))
+        matmill.matmul(a, b, out.array, device="emulator", strategy=General(tile=96, splits=4))
     out.assert_untouched()
 
 

@@ -121,7 +121,7 @@ def test_a_strategy_that_cannot_keep_to_the_limit_is_refused():
 
 
 @on(
-    *(place.using(General(tile=48, splits=2)) for place in (EMULATOR, CUDA)),
+    *(place.using(General(tile=96, splits=2)) for place in (EMULATOR, CUDA)),
     *(place.using("mma") for place in (EMULATOR, CUDA)),
     CUDA.using("wgmma"),
 )

@@ -73,7 +73,9 @@ def test_attention_over_many_heads_does_not_compile_for_each_length(heads, width
 
 @pytest.mark.parametrize("side", [32, 64, 128])
 def test_small_aligned_products_do_not_compile_for_tensor_cores(side):
-    assert kernels_of(side, 2 * side, side, "float16") == kernels_of(3, 5, 7, "float16")
+    (kernel,) = kernels_of(side, 2 * side, side, "float16")
+    assert kernel.name == "general"
+    assert dict(kernel.constants)["TILE_M"] <= 32  # These serve every alignment.
 
 
 def test_the_kernels_nearby_serve_other_numbers_of_rows():
@@ -87,6 +89,6 @@ def test_cublas_gets_a_transformer_layer_only_where_it_is_not_behind():
         problem = Case("bfloat16", 1, m, k, n, "CF").problem()
         return choose_for_gpu(problem, H100, None).strategy.name
 
-    assert choice(16, 4096, 1024) == "wgmma"  # Calling cuBLAS would take longer than this does.
+    assert choice(16, 4096, 1024) == "fused"  # Calling cuBLAS would take longer than this does.
     assert choice(192, 4096, 4096) == "cublas"  # In 17 µs, to our 23.
     assert choice(192, 14336, 4096) == "cublas"  # In 52 µs, to our 63.

@@ -48,8 +48,10 @@ PRODUCTS = [
     _product(Skinny(), (67, 1001, 1), "int8"),
     _product(Skinny(), (1, 131, 203), "float16", "odd odd odd"),
     _product(Skinny(3), (3, 4100, 2), "float32", "padded padded-columns rows"),
+    _product(Skinny(5), (3, 1, 2100, 70), "float64", beta=2),
     _product(Skinny(), (3, 70, 2, 131), "int32", "columns padded padded"),
     _product(Outer(), (3, 41, 3, 37), "float16", beta=2),
+    _product(Outer(), (90, 8, 21), "int32"),
     _product(Outer(), (90, 7, 20), "int32", "columns odd rows"),
     _product(Tiny(), (301, 4, 4, 4), "float32"),
     _product(Tiny(), (1001, 3, 3, 3), "int8"),
@@ -69,6 +71,8 @@ PRODUCTS = [
     _product(Fused((64, 64), 1), (65, 67, 131), "float16", "odd odd odd", beta=2),
     _product(Fused((32, 32), 1), (2, 35, 45, 37), "int8", "columns columns rows"),
     _product(Fused((64, 64), 2), (64, 128, 72), "int32"),
+    _product(Fused((32, 32), 7), (35, 430, 33), "float32", "columns rows odd", beta=2),
+    _product(Fused((32, 32), 12), (19, 380, 35), "float64"),
     _product(Fused((32, 32), 1), (33, 19, 35), "complex128", "columns rows stepped"),
     # Narrow elements are loaded as words. These arrays end at each place within one.
     *(

@@ -127,7 +127,7 @@ def check_flat_memory(place, repeats):
     # Settings are pinned and rows aligned, so that the kernels are all loaded early.
     ways = [("int32", None), ("float32", None)]
     if place.device != "cpu":
-        ways = [("int32", General(32, 1)), ("float32", General(48, 2)), ("int16", Mma(64, 1))]
+        ways = [("int32", General(32, 1)), ("float32", General(96, 2)), ("int16", Mma(64, 1))]
     if place.device == "cuda":
         ways += [("float32", "cublas")]
         ways += [("float16", Wgmma((64, 64), (1, 1), 1))] * (open_gpu(0).gpu.capability == (9, 0))

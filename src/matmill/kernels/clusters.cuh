@@ -11,8 +11,7 @@ INLINE uint32 cluster_size(const Products& p) {
 }
 
 // A thread's `sums` are runs of RUN. Each block adds up a share of the runs, in the order of K, and
-// calls store(index of the run, its totals). Every thread calls this, even if it `has_sums` no
-// more.
+// calls store(index, totals) for each. Every thread calls this, whether or not it `has_sums`.
 template <int RUN, class Sums, class Store>
 INLINE void add_over_cluster(const Sums& sums, int blocks, bool has_sums, Store store) {
   using Run = Vector<Accumulator, RUN>;

@@ -20,7 +20,8 @@ from matmill.strategy import UnsuitableError
 
 _MOST_SCHEDULED = 2**30  # Sizes and tiles, which scheduler.cuh counts in 32 bits.
 _L2_SHARE = 0.8  # That operands can keep. A result takes twice its size, since each call's is new.
-_CLUSTERED_SHARE = 0.89  # Of the SMs. A cluster lies in one GPC, whose size it seldom divides.
+# A cluster lies within one GPC. On an H100 most have 16 SMs, and a few SMs take only pairs.
+_GPC_SMS, _GPC_SHARE = 16, 0.91
 _MULTIPLIES_IN_A_PRODUCT = {"uint64": 3, "void256": 16}  # Of 32-bit words.
 
 
@@ -47,7 +48,10 @@ def least_multiply_seconds(spec: Spec) -> float:
 
 @functools.lru_cache(4096)
 def bank_passes(slots: tuple[int, ...], size: int) -> int:
-    """Of shared memory, for a warp. A pass serves 128 bytes of lanes, and a slot of each bank."""
+    """Of shared memory, for a warp's access to these slots of `size` bytes.
+
+    A pass serves 128 bytes' worth of lanes, and one distinct slot from each bank.
+    """
     banks = 128 // size
     return sum(
         max(Counter(slot % banks for slot in set(slots[first : first + banks])).values())
@@ -178,9 +182,11 @@ class TiledCost:
 
     def fits_clusters(self, tiles: int, splits: int) -> bool:
         """Clusters leave some SMs idle, so they are used where that gives no SM another block."""
-        rounds = tiles * splits / self.spec.gpu.multiprocessors
-        share = _CLUSTERED_SHARE if splits > 2 else 1
-        return splits <= self.cluster_splits and rounds / share <= math.ceil(rounds)
+        if splits > self.cluster_splits:
+            return False
+        sms = self.spec.gpu.multiprocessors
+        in_each_gpc = -(-tiles * splits // sms) * _GPC_SMS // splits
+        return splits == 2 or tiles <= in_each_gpc * _GPC_SHARE * sms / _GPC_SMS
 
     def clustered(self, tiles: int, fewest: int, most: int) -> list[int]:
         """The most splits between these that need no second launch, if any do."""

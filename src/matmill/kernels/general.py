@@ -15,11 +15,7 @@ from matmill.kernels.costs import (
     least_multiply_seconds,
     multiplies_per_clock,
 )
-from matmill.kernels.launches import (
-    MOST_BLOCKS,
-    check_setting,
-    make_kernel,
-)
+from matmill.kernels.launches import MOST_BLOCKS, check_setting, make_kernel
 from matmill.kernels.spec import Schedule, Sizes, Spec
 from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
@@ -28,6 +24,7 @@ from matmill.runtime.program import Kernel, Launch
 from matmill.strategy import Program, UnsuitableError
 
 _SMALL_SIDE = 32  # Tiles up to this serve small products, so each has one kernel for them all.
+_LARGEST_CLUSTERED_SIDE = 64  # Larger tiles would spill, and oblong ones are slower in clusters.
 _FEW_ELEMENTS = 1 << 21  # With no more in an operand, an oblong tile would not repay its compile.
 _INVARIANT_CHAIN, _INVARIANT_SPLIT = 128, 8192  # Whatever the tile and the other sizes.
 
@@ -251,7 +248,6 @@ def _cost(spec: Spec, splits: int | None, tile: BlockTile, constants: dict[str, 
         line_bytes=(tile.depth * spec.a.dtype.itemsize, tile.depth * spec.b.dtype.itemsize),
         splits=splits,
         longest_split=_INVARIANT_SPLIT if spec.structure.is_invariant else 1 << 62,
-        # Large tiles have no registers to spare.
-        cluster_splits=cluster_splits(spec) if tile.rows * tile.cols <= 64 * 64 else 1,
+        cluster_splits=cluster_splits(spec) if tile.side <= _LARGEST_CLUSTERED_SIDE else 1,
         schedule=spec.schedule,
     )

@@ -54,7 +54,7 @@ class _Family(Family):
         if k > _LONGEST_K:
             raise UnsuitableError(f"it takes K up to {_LONGEST_K}")
         for width, straddles in _runs(spec, n, k):
-            laps = _grid(spec, m, n, spec.out.length_divisor, count, width).laps
+            laps = _grid(spec, m, n, k, spec.out.length_divisor, count, width).laps
             variants.append(self._variant(k, width, straddles, laps, n <= 32 * width))
         return variants
 
@@ -80,7 +80,8 @@ class _Variant(Variant):
         self.name = "straddling" if straddles else "bands"
         self._spec, self._k, self._width, self._straddles = spec, k, width, straddles
         gpu, rates = spec.gpu, spec.gpu.rates
-        multiply = rates.outer_term_clocks / width + 1 / multiplies_per_clock(spec.sum_dtype, gpu)
+        term = rates.outer_straddling_term_clocks if straddles else rates.outer_term_clocks
+        multiply = term / width + 1 / multiplies_per_clock(spec.sum_dtype, gpu)
         multiply *= 1 + (straddles and has_short_rows)  # Most warps then multiply two rows.
         multiply += rates.outer_bool_clocks * (spec.dtype.kind == "b")
         # A thread finds its place and loads its own columns of B, which only many laps repay.
@@ -92,7 +93,7 @@ class _Variant(Variant):
         self.cost = StreamingCost(gpu, traffic, result, multiply, rates.outer_matrix_clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
-        rows, laps, across, down = _grid(self._spec, p.m, p.n, p.n, p.count, self._width)
+        rows, laps, across, down = _grid(self._spec, p.m, p.n, p.k, p.n, p.count, self._width)
         blocks = p.count * across * down
         if max(p.m, rows * p.n) > _LONGEST_SIDE or blocks > MOST_BLOCKS:
             raise UnsuitableError("it counts rows, columns and blocks in 32 bits")
@@ -116,16 +117,19 @@ class _Grid(NamedTuple):
     down: int
 
 
-def _grid(spec: Spec, m: int, n: int, divisor: int, count: int, width: int) -> _Grid:
+def _grid(spec: Spec, m: int, n: int, k: int, divisor: int, count: int, width: int) -> _Grid:
     """`divisor` divides the true length of a row, which `n` may be rounded up from."""
     # A band is whole sectors, and a few blocks; or, where that leaves few laps, whole runs and one.
     for unit, blocks in ((max(1, SECTOR_BYTES // spec.out.dtype.itemsize), 4), (width, 1)):
         period = unit // math.gcd(unit, divisor)
-        rows = min(m, period * ceil_div(blocks * _THREADS * width, period * n))
+        rows = min(m, period * max(1, blocks * _THREADS * width // (period * n)))
         if rows * _FEW_LAPS <= m:
             break
     across, bands = ceil_div(rows * n, width * _THREADS), ceil_div(m, rows)
+    # Short-lived blocks store in a better order, but each must repay loading B.
+    repaying = max(_FEW_LAPS, VECTOR_BYTES * k // spec.out.dtype.itemsize)
+    most = min(_MOST_LAPS, repaying) if bands > 2 * _MOST_LAPS else _MOST_LAPS
     down = ceil_div(_BLOCKS_PER_SM * spec.gpu.multiprocessors, count * across)
     down = min(down, ceil_div(bands, _FEWEST_LAPS))
-    laps = ceil_div(bands, max(down, ceil_div(bands, _MOST_LAPS)))
+    laps = ceil_div(bands, max(down, ceil_div(bands, most)))
     return _Grid(rows, laps, across, ceil_div(bands, laps))

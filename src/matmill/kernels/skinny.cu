@@ -135,15 +135,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   reduce_over_k(acc, layout.k);
   const bool has_sums = layout.k.lane() == 0 && matrix < p.count;
+  if (!HAS_CLUSTERS && !has_sums) return;
   const Output out = Output::of(call, p, matrix, split);
   const auto store_run = [&](int run, const Accumulator* values) {
     const int i = run * Cols::RUN / THREAD_N, j = run * Cols::RUN % THREAD_N;
     out.store<Cols::RUN>(row + Rows::Tile::position(i, 0, layout.m.lanes()),
                          col + Cols::Tile::position(j, 0, layout.n.lanes()), values);
   };
-  if constexpr (HAS_CLUSTERS)
-    if (cluster > 1) return add_over_cluster<Cols::RUN>(acc, cluster, has_sums, store_run);
-  if (!has_sums) return;
+  if constexpr (HAS_CLUSTERS) return add_over_cluster<Cols::RUN>(acc, cluster, has_sums, store_run);
   UNROLL
   for (int i = 0; i < ACCUMULATORS; i += Cols::RUN)
     store_run(i / Cols::RUN, &acc[i / THREAD_N][i % THREAD_N]);

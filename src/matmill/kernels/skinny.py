@@ -13,11 +13,7 @@ from matmill.kernels.costs import (
     least_multiply_seconds,
     multiplies_per_clock,
 )
-from matmill.kernels.launches import (
-    MOST_BLOCKS,
-    check_setting,
-    make_kernel,
-)
+from matmill.kernels.launches import MOST_BLOCKS, check_setting, make_kernel
 from matmill.kernels.skinny_threads import THREADS, ThreadLayout, shape_class
 from matmill.kernels.spec import Layout, Sizes, Spec
 from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
@@ -88,12 +84,19 @@ class _Variant(Variant):
         if blocks > MOST_BLOCKS:
             raise UnsuitableError("it would need more blocks than a launch can have")
         structs = split.problem_struct, int64s(*self._axes, *grid)
-        shared = (split.cluster > 1) * THREADS * 4 * self._threads.sum_registers
-        kernel = self.kernel(bool(split.combine))
+        if split.cluster > 1:
+            kernel, shared = self._clustered_kernel, THREADS * 4 * self._threads.sum_registers
+        else:
+            kernel, shared = self.kernel(split.count > 1), 0
         launch = Launch(kernel, blocks, THREADS, structs, shared, cluster=split.cluster)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
-    def _make_kernel(self, is_split: bool) -> Kernel:
+    @functools.cached_property
+    def _clustered_kernel(self) -> Kernel:
+        """It is one of its own, since its code would slow the short-lived blocks of the others."""
+        return self._make_kernel(False, has_clusters=True)
+
+    def _make_kernel(self, is_split: bool, has_clusters: bool = False) -> Kernel:
         t = self._threads
         constants: dict[str, Constant] = {
             "THREAD_M": t.a.lines,
@@ -102,7 +105,7 @@ class _Variant(Variant):
             "IN_FLIGHT": t.in_flight,
             "BLOCKS_PER_SM": t.blocks_per_sm,
             "BATCH_FIRST": self._batch_first,
-            "HAS_CLUSTERS": self.cost.cluster_splits > 1 and not is_split,
+            "HAS_CLUSTERS": has_clusters,
         }
         for name, side in (("A", t.a), ("B", t.b)):
             constants[f"{name}_ALONG_K"] = side.along_k

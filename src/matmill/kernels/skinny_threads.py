@@ -9,7 +9,8 @@ from matmill.problem import VECTOR_BYTES, ceil_div, round_up
 THREADS = 256
 
 _SUM_REGISTERS = 64
-_LOAD_REGISTERS = 64
+_LONG_K = 256  # Past it, more loads in flight gain more than the block that they displace.
+_LOAD_REGISTERS = {False: 64, True: 80}  # By whether K is long.
 _LONGEST_SIDE = 1 << 17  # Longer ones are laid out alike.
 
 
@@ -48,7 +49,7 @@ class ThreadLayout:
         tiles = _register_tiles(spec, k, *operands[long], *operands[short])
         sides = dict(zip((long, short), tiles, strict=True))
         self.a, self.b = a, b = sides["m"], sides["n"]
-        most = min(8, max(1, _LOAD_REGISTERS // (a.registers + b.registers)))
+        most = min(8, max(1, _LOAD_REGISTERS[k > _LONG_K] // (a.registers + b.registers)))
         self.in_flight = min(1 << most.bit_length() - 1, power_of_two_from(ceil_div(k, a.depth)))
         #: From the axis that takes the lowest bits of a thread's index.
         self.lanes = _lanes(sides, long, short, k, k <= min(m, n), self.in_flight)

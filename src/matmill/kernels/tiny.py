@@ -98,17 +98,19 @@ class _Variant(Variant):
         arithmetic = 1 / multiplies_per_clock(spec.sum_dtype, gpu)
         reading = rates.tiny_shared_clocks * max(size, 4) * (1 / rows + 1 / cols)
         clocks = (arithmetic + reading) / (4 if size == 1 and spec.dtype.kind in "iu" else 1)
+        clocks *= rates.tiny_cut_issue if is_cut else 1
         clocks *= rates.tiny_crossing_issue if crosses_axes else 1
         clocks += regathers  # The L1 cache serves one scattered element a clock.
         a, b, out = (x.dtype.itemsize + is_innermost * rates.tiny_innermost_bytes for x in spec[:3])
         self._spec = spec
         caution = rates.tiny_caution if is_long else 1
         traffic = Traffic.of(spec, caution * rates.tiny_traffic, (a, b, out))
-        self.cost = StreamingCost(gpu, traffic, 0, caution * clocks)
+        self.cost = StreamingCost(gpu, traffic, rates.tiny_result_clocks, caution * clocks)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         p = _as_batch_of_rows(p) if self._is_cut else p
-        crosses_axes = len(p.batch) > 1 and p.batch[-1] < _SHORTEST_WALKED_AXIS
+        length = p.batch[-1] * (p.m if self._is_cut else 1)
+        crosses_axes = len(p.batch) > 1 and length < _SHORTEST_WALKED_AXIS
         along_k = _is_along_k(p.a), _is_along_k(p.b.T)
         stored = (
             storage_of(p.a if along_k[0] else p.a.T, crosses_axes),

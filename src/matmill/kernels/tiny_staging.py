@@ -187,11 +187,9 @@ class Staging:
 
     def passes(self, places: list[tuple[int, int, int]], width: int) -> int:
         """Of shared memory, for a warp's access at these (matrix, line, position along it)."""
-        size = self._bytes(width)
+        size = max(4, self._bytes(width))
         starts = [self._start(matrix) + line * self.line_pitch + at for matrix, line, at in places]
-        return bank_passes(
-            tuple(self._bytes(start) // max(4, size) for start in starts), max(4, size)
-        )
+        return bank_passes(tuple(self._bytes(start) // size for start in starts), size)
 
     def copy_clocks(self, group: int) -> float:
         """Of the load and store unit, to move one matrix in or out."""

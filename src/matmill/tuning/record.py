@@ -100,7 +100,8 @@ def _values(name: str, pool_bytes: int) -> list[Any]:
     draw = functools.partial(torch.randint, size=(count,), dtype=dtype, device="cuda")
     if dtype == torch.bool:
         return [draw(0, 2)]
-    return [draw(torch.iinfo(dtype).min, torch.iinfo(dtype).max), draw(-100 * dtype.is_signed, 100)]
+    bits = torch.randint(256, (2 * pool_bytes,), dtype=torch.uint8, device="cuda")
+    return [bits.view(dtype), draw(-100 * dtype.is_signed, 100)]
 
 
 def _host_timings() -> list[tuple[int, bool, float]]:
@@ -115,5 +116,5 @@ def _host_timings() -> list[tuple[int, bool, float]]:
 
     one = seconds(None)
     naming = seconds(General(splits=1)) - one  # The planner's own choice does not pay this.
-    two, cublas = seconds(General(tile=48, splits=2)), seconds(Cublas())
+    two, cublas = seconds(General(tile=96, splits=2)), seconds(Cublas())
     return [(1, False, one), (2, False, two - naming), (0, True, cublas - naming)]

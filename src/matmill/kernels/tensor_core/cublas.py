@@ -235,16 +235,17 @@ class _Cost:
             self._multiply *= rates.cublas_unaligned_half_issue
         elif is_unaligned and operand.char == "d":
             self._multiply *= rates.cublas_unaligned_float64_issue
-        self._vector_traffic = rates.cublas_unaligned_vector_traffic if is_unaligned else 1
+        self._short_k = rates.cublas_short_k_issue if is_half else 1
         self.multiply_seconds = 0.0  # Its one estimate is as quick as a bound.
-        self._chain, self._matrix_traffic = 0.0, 1.0
+        self._chain = 0.0
         if operand.char in "fF" and not spec.allows_tf32:  # On ordinary cores.
             self._chain = rates.cublas_float32_chain_clocks / gpu.clock
-            self._matrix_traffic = rates.cublas_float32_traffic
         elif operand.char in "dD":
             self._chain = rates.cublas_float64_chain_clocks / gpu.clock
         out = spec.dtype.itemsize * (1 + is_unaligned * rates.cublas_unaligned_traffic)
-        self._traffic = Traffic.of(spec, rates.cublas_traffic, (operand.itemsize,) * 2 + (out,))
+        reading = rates.cublas_unaligned_half_traffic if is_half and is_unaligned else 1
+        read = operand.itemsize * reading
+        self._traffic = Traffic.of(spec, rates.cublas_traffic, (read, read, out))
         self._unpadding = pads_out * 2 * spec.dtype.itemsize * rates.pack_traffic / gpu.bandwidth
         self._host = host_seconds(
             rates, packer.launches + (spec.batch_rank > 1) + pads_out, uses_cublas=True
@@ -266,13 +267,13 @@ class _Cost:
         moving = self._traffic.seconds(sizes)
         if m == 1 or n == 1:  # It has kernels of their own for vectors.
             padded /= 5
-            moving *= gpu.rates.cublas_vector_caution * (self._vector_traffic if count > 1 else 1)
+            moving *= gpu.rates.cublas_vector_caution
         else:
-            moving *= self._matrix_traffic
             # It splits K for a single matrix, which fills the card unless its tiles are part empty.
             filled = results / (gpu.multiprocessors * gpu.rates.cublas_split_results)
             filled *= min(m, n) < _SPLIT_TILE
             long_sum += k * self._chain * (1 if count > 1 else min(1, filled))
         each_matrix = gpu.rates.cublas_matrix_clocks * count / (gpu.multiprocessors * gpu.clock)
+        each_matrix *= self._short_k if k <= _HALVES_IN_A_VECTOR else 1
         device = serial + overlapped(padded * self._multiply, moving, each_matrix, long_sum)
         return [(call_seconds(self._host, device), device, 1)]

@@ -153,6 +153,7 @@ def _instruction_clocks(spec: Spec, words: Words, is_promoted: bool) -> float:
         lanes = rates.int8_mma_lanes if is_integer(spec.dtype) else 2 * rates.half_mma_lanes
         return 16 * 8 * 32 / (lanes / 4)
     issue = rates.fused_promotion_issue if is_promoted else rates.fused_float64_issue
+    issue *= rates.fused_complex_issue if spec.dtype.kind == "c" else 1
     return issue * 16 * 8 * 8 / (rates.float64_tensor_lanes / 4)
 
 
@@ -203,6 +204,8 @@ class FusedVariant(Variant):
         if words.are_pieces:  # Their outliers need a second set of accumulators.
             fragments = max(fragments, sums + 2 * (self._down + self._across))
         other = 44 if spec.a.dtype.itemsize == 1 else 52  # For addresses, counts and cutting.
+        if words.planes == 1 and words.word_bytes == 4 and sums >= 64:
+            other = 28  # Working addresses out again costs less than a block that does not fit.
         registers = sums + fragments + self._held + other
         warps = 4 * (512 // round_up(registers, 8)) if registers <= _MOST_REGISTERS else 0
         return min(warps // self._warps, spec.gpu.blocks_fitting(self._shared_bytes))
@@ -237,8 +240,7 @@ class FusedVariant(Variant):
             step_clocks=share * step,
             tile_clocks=share * tile,
             step_latency=rates.fused_warp_latency * step,
-            tile_latency=rates.fused_warp_latency * tile
-            + rates.fused_staging_latency * self._by_sectors,
+            tile_latency=rates.fused_warp_latency * tile + rates.fused_tile_latency,
             line_bytes=(k * spec.a.dtype.itemsize,) * 2,
             splits=splits,
             longest_split=self._longest or 1 << 62,

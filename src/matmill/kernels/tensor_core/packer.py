@@ -153,7 +153,7 @@ class Packer:
             self.launches * rates.pack_seconds + more * rates.launch_seconds,
             each(0, self.spec.a),
             each(1, self.spec.b),
-            rates.pack_shortest_line,
+            rates.pack_shortest_line / self.spec.a.dtype.itemsize,
         )
 
     @functools.cached_property
