@@ -65,6 +65,14 @@ def test_products_of_all_sizes_share_their_kernels():
     assert len(set().union(*(kernels_of(*shape, "float16") for shape in shapes))) <= 63
 
 
+def test_a_transformer_compiles_few_kernels_as_its_rows_grow():
+    """Where cuBLAS and wgmma are both bound by memory, a near tie must not cost a compile."""
+    weights = (4096, 6144), (4096, 4096), (4096, 14336), (14336, 4096)
+    cases = (Case("bfloat16", 1, m, k, n, "CF") for m in range(1, 257) for k, n in weights)
+    programs = (choose_for_gpu(x.problem(), TIMINGS.gpu, None).panels[0].program for x in cases)
+    assert len({x.kernel for program in programs for x in program.launches}) <= 4
+
+
 @pytest.mark.parametrize(("heads", "width"), [(8192, 32), (65536, 64)])
 def test_attention_over_many_heads_does_not_compile_for_each_length(heads, width):
     problems = [Case("bfloat16", heads, 1, length, width).problem() for length in range(41, 200)]

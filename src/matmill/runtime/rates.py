@@ -126,7 +126,7 @@ class Rates:
     wgmma_pair_clocks: float = 957
     wgmma_store_bytes_per_clock: float = 13.6
     wgmma_ragged_clocks: float = 23.3  # For the two ends of a run that starts inside a sector.
-    wgmma_traffic: float = 1.08
+    wgmma_traffic: float = 1.1
 
     cublas_seconds: float = 4.68e-06
     cublas_half_issue: float = 1.39
