@@ -77,8 +77,12 @@ def test_every_oblong_general_tile(target, tile, layout, splits):
 @pytest.mark.parametrize(
     ("strategy", "is_clustered"),
     [
-        *((x, True) for x in (General(16, 3), General(64, 8), Fused((32, 32), 7), Skinny(2))),
+        (General(16, 3), True),
+        (General(32, 8), True),
         (General(32, 9), False),
+        (General(64, 8), True),
+        (Fused((32, 32), 7), True),
+        (Skinny(2), True),
     ],
     ids=str,
 )

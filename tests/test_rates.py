@@ -79,11 +79,15 @@ def test_attention_over_many_heads_does_not_compile_for_each_length(heads, width
     assert "tiny" not in {choose_for_gpu(x, H100, None).strategy.name for x in problems}
 
 
-@pytest.mark.parametrize("side", [32, 64, 128])
+@pytest.mark.parametrize("side", [32, 64])
 def test_small_aligned_products_do_not_compile_for_tensor_cores(side):
-    (kernel,) = kernels_of(side, 2 * side, side, "float16")
-    assert kernel.name == "general"
-    assert dict(kernel.constants)["TILE_M"] <= 32  # These serve every alignment.
+    assert kernels_of(side, 2 * side, side, "float16") == kernels_of(3, 5, 7, "float16")
+
+
+def test_a_small_product_that_is_split_shares_its_kernel_with_odd_ones():
+    (kernel,) = kernels_of(128, 256, 128, "float16")
+    assert (kernel.name, dict(kernel.constants)["TILE_M"]) == ("general", 32)
+    assert kernels_of(127, 255, 127, "float16") == {kernel}
 
 
 def test_the_kernels_nearby_serve_other_numbers_of_rows():
