@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 
 from matmill.kernels.costs import TiledCost
-from matmill.kernels.launches import make_kernel, problem_struct
+from matmill.kernels.launches import make_kernel, power_of_two_from, problem_struct
 from matmill.kernels.spec import Schedule, Spec
 from matmill.problem import Problem, ceil_div, round_up
 from matmill.runtime.program import LARGEST_CLUSTER, Constant, Kernel, Launch
@@ -14,6 +14,7 @@ from matmill.runtime.program import LARGEST_CLUSTER, Constant, Kernel, Launch
 SPLITS = range(1, 65537)
 
 _COMBINE_THREADS = 256
+_PARTS_EACH, _MOST_LANES = 16, 32  # Of the threads that share a result. More would not coalesce.
 
 
 def cluster_splits(spec: Spec) -> int:
@@ -42,17 +43,19 @@ class SplitK:
             self.cluster = self.count
             return
         results = (1 if cost.schedule == Schedule.ROW_GROUPS else p.count) * p.m * p.n
-        lanes = 32 if self.count > 32 else 1
-        kernel, size = _combine_kernel(cost.spec, lanes, cost.schedule)
-        blocks = ceil_div(results * lanes, _COMBINE_THREADS)
+        # The order of adding follows from the count alone, as batch invariance needs.
+        lanes = min(power_of_two_from(ceil_div(self.count, _PARTS_EACH)), _MOST_LANES)
+        kernel, size = _combine_kernel(cost.spec, cost.schedule)
+        abreast = _COMBINE_THREADS // lanes
+        blocks, structs = ceil_div(results, abreast), (self.problem_struct,)
         self.scratch_bytes = round_up(self.count * results * size, 256)
-        self.combine = (Launch(kernel, blocks, _COMBINE_THREADS, (self.problem_struct,)),)
+        self.combine = (Launch(kernel, blocks, abreast, structs, threads_y=lanes),)
 
 
 @functools.lru_cache(1024)
-def _combine_kernel(spec: Spec, lanes: int, schedule: Schedule) -> tuple[Kernel, int]:
+def _combine_kernel(spec: Spec, schedule: Schedule) -> tuple[Kernel, int]:
     """With the size of a partial sum. It reads no operand, so one serves every type of those."""
-    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype, "LANES": lanes}
+    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype}
     source = Path(__file__).with_name("combine.cu")
     kernel = make_kernel(source, spec, _COMBINE_THREADS, constants, schedule=schedule)
     return kernel, spec.sum_dtype.itemsize
