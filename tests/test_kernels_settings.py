@@ -98,6 +98,33 @@ def test_few_splits_are_added_in_a_cluster_and_more_in_a_launch(
 
 
 @kernels
+@pytest.mark.parametrize("dtype", ["int64", "complex64"])
+@pytest.mark.parametrize(("splits", "lanes"), [(16, 1), (17, 2), (67, 8), (531, 32)])
+def test_many_splits_are_shared_among_threads(target, dtype, splits, lanes):
+    a, b = random_operands(7, 16 * splits - 3, 43, dtype)
+    strategy = General(16, splits)
+    (panel,) = choose_for_gpu(dense_problem(a.shape, b.shape, dtype), H100, strategy).panels
+    assert panel.program.launches[-1].threads_y == lanes
+    target.using(strategy).check(a, b)
+
+
+@kernels
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16"])
+@pytest.mark.parametrize(
+    "strategy",
+    [Wgmma((64, 64), (1, 1), 7), Wgmma((64, 128), (1, 1), 3), Wgmma((128, 128), (1, 1), 2)],
+    ids=str,
+)
+def test_wgmma_adds_splits_in_a_cluster(target, dtype, strategy):
+    a, b = random_values((2, 135, 2100), dtype), random_values((2100, 70), dtype, 1)
+    (panel,) = choose_for_gpu(dense_problem(a.shape, b.shape, dtype), H100, strategy).panels
+    assert panel.program.launches[-1].cluster > 1
+    scalars = {} if dtype == "bool" else {"alpha": 2, "beta": -3}
+    target.using(strategy).check(a, b, random_values((2, 135, 70), dtype, 2), **scalars)
+    target.using(strategy).check(a, b)
+
+
+@kernels
 @pytest.mark.parametrize("strategy", [General(16, 5), Skinny(3)], ids=str)
 def test_a_cluster_adds_sums_that_are_not_yet_reduced(target, strategy):
     a, b = random_operands(5, 3001, 18, "int64")
@@ -132,6 +159,16 @@ def test_partial_sums_have_room_whichever_operands_are_packed(target, strategy, 
     target.using(strategy).check(*map(laid_out, random_operands(24, 256, 16, "float16"), layouts))
 
 
+@kernels
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("layouts", [("rows", "columns"), ("columns", "rows")], ids=str)
+def test_lines_that_wgmma_does_not_load_reach_no_sum(target, cluster, layouts):
+    """An edge falls in either block's share of a multicast, or a block has no lines at all."""
+    for m, n in [(136, 104), (104, 136), (232, 24), (24, 232)]:
+        a, b = map(laid_out, random_operands(m, 128, n, "float16"), layouts)
+        target.using(Wgmma((128, 128), cluster, 1)).check(a, b)
+
+
 @on(CUDA)
 @pytest.mark.parametrize("strategy", HOPPER_SHAPES, ids=lambda s: f"{s.tile}{s.cluster}")
 @pytest.mark.parametrize(
@@ -146,7 +183,7 @@ def test_partial_sums_have_room_whichever_operands_are_packed(target, strategy, 
     ids=str,
 )
 def test_every_hopper_tile_and_cluster(target, strategy, dtype, layouts):
-    for m, k, n in [(300, 700, 520), (13, 200, 21)]:
+    for m, k, n in [(300, 700, 520), (229, 136, 488), (13, 200, 21)]:
         a, b = random_values((3, m, k), dtype), random_values((k, n), dtype, 1)
         target.using(strategy).check(*map(laid_out, (a, b), layouts))
 

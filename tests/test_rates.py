@@ -68,9 +68,11 @@ def test_products_of_all_sizes_share_their_kernels():
 def test_a_transformer_compiles_few_kernels_as_its_rows_grow():
     """Where cuBLAS and wgmma are both bound by memory, a near tie must not cost a compile."""
     weights = (4096, 6144), (4096, 4096), (4096, 14336), (14336, 4096)
-    cases = (Case("bfloat16", 1, m, k, n, "CF") for m in range(1, 257) for k, n in weights)
+    cases = [Case("bfloat16", 1, m, k, n, "CF") for m in range(1, 257) for k, n in weights]
     programs = (choose_for_gpu(x.problem(), TIMINGS.gpu, None).panels[0].program for x in cases)
-    assert len({x.kernel for program in programs for x in program.launches}) <= 4
+    kernels = {x.kernel for program in programs for x in program.launches}
+    assert len(kernels) <= 4
+    assert kernels <= set(kernels_nearby(cases[0].problem(), TIMINGS.gpu))
 
 
 @pytest.mark.parametrize(("heads", "width"), [(8192, 32), (65536, 64)])
@@ -101,6 +103,6 @@ def test_cublas_gets_a_transformer_layer_only_where_it_is_not_behind():
         problem = Case("bfloat16", 1, m, k, n, "CF").problem()
         return choose_for_gpu(problem, H100, None).strategy.name
 
-    assert choice(16, 4096, 1024) == "fused"  # Calling cuBLAS would take longer than this does.
-    assert choice(192, 4096, 4096) == "cublas"  # In 17 µs, to our 23.
-    assert choice(192, 14336, 4096) == "cublas"  # In 52 µs, to our 63.
+    assert choice(16, 4096, 1024) == "wgmma"  # Calling cuBLAS would take longer than this does.
+    assert choice(192, 4096, 4096) == "wgmma"  # In 14 µs, to its 17.
+    assert choice(192, 14336, 4096) == "cublas"  # A tie, at 52 µs.

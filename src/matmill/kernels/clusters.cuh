@@ -2,12 +2,17 @@
 // their sums through each other's shared memory.
 #include "epilogue.cuh"
 
-constexpr int LARGEST_CLUSTER = 8;
+constexpr bool HAS_CLUSTERS = CLUSTER_SPLITS > 1;
 
 template <class Products>
 INLINE uint32 cluster_size(const Products& p) {
   if constexpr (HAS_CLUSTERS) return p.splits;
   else return 1;
+}
+
+// A cluster has one tile. Its part of K is the highest digit of a scheduler's tile number.
+INLINE uint32 first_tile_number(uint32 cluster) {
+  return blockIdx.x / cluster + blockIdx.x % cluster * (gridDim.x / cluster);
 }
 
 // A thread's `sums` are runs of RUN. Each block adds up a share of the runs, in the order of K, and
@@ -25,7 +30,7 @@ INLINE void add_over_cluster(const Sums& sums, int blocks, bool has_sums, Store 
   for (int i = has_sums ? blockIdx.x % blocks : COUNT; i < COUNT; i += blocks) {
     Accumulator totals[RUN] = {};
     UNROLL
-    for (int rank = 0; rank < LARGEST_CLUSTER; ++rank) {
+    for (int rank = 0; rank < CLUSTER_SPLITS; ++rank) {
       // With no branch, the loads do not wait for each other.
       const Run part = rank < blocks ? *map_shared_rank(&partials[i][threadIdx.x], rank) : Run{};
       UNROLL

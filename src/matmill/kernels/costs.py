@@ -123,6 +123,7 @@ class TiledCost:
     splits: int | None = None  # If they were asked for.
     longest_split: int = 1 << 62  # Of K. Past it, K is split whatever was asked.
     cluster_splits: int = 1  # The most parts of K that a cluster of its blocks can add.
+    in_step_traffic: float = 1.0  # Of `line_bytes`, while all the blocks walk K together.
     matrices: int = 1  # That share a block.
     cluster: tuple[int, int] = (1, 1)
     launches: int = 1
@@ -215,6 +216,8 @@ class TiledCost:
             waiting = -(-blocks // self.resident) * (steps * step_wait + tile_wait)
             # While other SMs are idle, one can take more than its share of the L2 cache.
             shares = max(blocks / gpu.multiprocessors, rounds / gpu.rates.l2_lone_speedup)
+            if blocks == tiles <= self.resident:
+                shares *= self.in_step_traffic
             busy = overlapped(issuing, waiting, shares * steps * loading, moving)
             device = serial + self.slowdown * busy
             if is_combined := blocks > tiles and not self.fits_clusters(tiles, blocks // tiles):

@@ -214,7 +214,7 @@ class _Variant(Variant):
             source,
             self._spec,
             tile.threads,
-            {**self._constants, "HAS_CLUSTERS": self.cost.cluster_splits > 1 and not is_split},
+            {**self._constants, "CLUSTER_SPLITS": 1 if is_split else self.cost.cluster_splits},
             out_width=tile.vector,
             is_split=is_split,
             schedule=self.schedule,

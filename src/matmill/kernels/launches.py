@@ -50,7 +50,7 @@ def make_kernel(
         "MODULAR": spec.is_modular,
         "MODULUS_BYTES": spec.modulus_bytes,
         "ONLY_REFUSED": False,
-        "HAS_CLUSTERS": False,
+        "CLUSTER_SPLITS": 1,
         # Partial sums are not scaled, so one kernel serves with and without.
         "HAS_ALPHA": spec.has_alpha and not is_split,
         "HAS_BETA": spec.has_beta and not is_split,

@@ -105,7 +105,7 @@ class _Variant(Variant):
             "IN_FLIGHT": t.in_flight,
             "BLOCKS_PER_SM": t.blocks_per_sm,
             "BATCH_FIRST": self._batch_first,
-            "HAS_CLUSTERS": has_clusters,
+            "CLUSTER_SPLITS": self.cost.cluster_splits if has_clusters else 1,
         }
         for name, side in (("A", t.a), ("B", t.b)):
             constants[f"{name}_ALONG_K"] = side.along_k

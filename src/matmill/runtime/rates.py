@@ -44,10 +44,10 @@ class Rates:
     l2_speedup: float = 1.8  # Over memory, for arrays that stay in the cache.
     l2_bytes_per_clock: float = 27.8
     l2_lone_speedup: float = 1.68
-    split_k_seconds: float = 1.59e-06
-    split_k_cluster_seconds: float = 7.76e-07
-    split_k_cluster_clocks: float = 0.109  # For each byte of a block's sums.
-    split_k_traffic: float = 2.7
+    split_k_seconds: float = 1.41e-06
+    split_k_cluster_seconds: float = 8.05e-07
+    split_k_cluster_clocks: float = 0.0918  # For each byte of a block's sums.
+    split_k_traffic: float = 1.85
 
     general_float_issue: float = 1.43  # Issue slots for a multiply-add.
     general_integer_issue: float = 1
@@ -119,13 +119,15 @@ class Rates:
     mma_pair_latency: float = 6500
     mma_store_clocks: float = 0.296
 
-    wgmma_issue: float = 1.11
-    wgmma_step_latency: float = 293
-    wgmma_cluster_latency: float = 76.6
-    wgmma_l2_traffic: float = 0.932
-    wgmma_pair_clocks: float = 957
-    wgmma_store_bytes_per_clock: float = 13.6
-    wgmma_ragged_clocks: float = 23.3  # For the two ends of a run that starts inside a sector.
+    wgmma_issue: float = 1.05
+    wgmma_load_latency: float = 1800  # The pipeline's stages share it.
+    wgmma_cluster_latency: float = 175
+    wgmma_l2_traffic: float = 0.796
+    wgmma_straddling_traffic: float = 1.19  # For a step that lies in two cache lines.
+    wgmma_in_step_traffic: float = 0.7  # The cache answers requests for the same line as one.
+    wgmma_pair_clocks: float = 899
+    wgmma_store_bytes_per_clock: float = 13.3
+    wgmma_ragged_clocks: float = 22.3  # For the two ends of a run that starts inside a sector.
     wgmma_traffic: float = 1.1
 
     cublas_seconds: float = 4.68e-06

@@ -131,9 +131,8 @@ INLINE void multiply_all_tiles(const Call& call, const Products& p) {
     a.fetch(depth, tiles.end_of_a(next)), b.fetch(depth, tiles.end_of_b(next));
   };
 
-  // A cluster has one tile. Its part of K is the highest digit of a tile's number.
   const uint32 cluster = cluster_size(p);
-  bool has_next = begin(blockIdx.x / cluster + blockIdx.x % cluster * (gridDim.x / cluster));
+  bool has_next = begin(first_tile_number(cluster));
   if (has_next) fetch(depth_of(next.first));
   for (int buffer = 0; has_next;) {
     const WorkTile work = next;

@@ -279,7 +279,7 @@ class FusedVariant(Variant):
             "MMAS_M": self._down,
             "MMAS_N": self._across,
             "STAGED_OUTPUT": self._by_sectors and not is_split,
-            "HAS_CLUSTERS": self._cluster_splits > 1 and not is_split,
+            "CLUSTER_SPLITS": 1 if is_split else self._cluster_splits,
             "PROMOTED": self._longest > 0,
             "BLOCKS_PER_SM": self.per_sm,
             "ONLY_REFUSED": self._only_refused,

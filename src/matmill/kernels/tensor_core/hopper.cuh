@@ -51,6 +51,20 @@ INLINE void fence_mbarrier_init_and_sync() {
   else cluster_sync();
 }
 
+// For the block's first COUNT threads.
+template <int COUNT>
+INLINE void named_barrier_sync() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
+}
+
+// True in one lane of a warp. The compiler then knows that what follows needs no loop over lanes.
+INLINE bool elect_one() {
+  uint32 is_elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(is_elected));
+  return is_elected;
+}
+
 INLINE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -16,7 +16,7 @@ from matmill.kernels.launches import (
     staged_bytes,
 )
 from matmill.kernels.spec import Sizes, Spec
-from matmill.kernels.split_k import SPLITS
+from matmill.kernels.split_k import SPLITS, SplitK
 from matmill.kernels.tensor_core.packer import Packer, check_sizes
 from matmill.kernels.tensor_core.packing import PackedVariant, Packing, Structs
 from matmill.kernels.tensor_core.schemes import STEP_BYTES, Scheme, schemes_for
@@ -127,11 +127,11 @@ class _Variant(PackedVariant):
         return _Variant(Packer(self.packer.spec, scheme, reads_across=False), self._tile, 1)
 
     def _main_loop(
-        self, p: Problem, packing: Packing, tiles: int, is_split: bool
+        self, p: Problem, packing: Packing, tiles: int, split: SplitK
     ) -> tuple[int, Callable[[Structs], Launch]]:
         if self._by_sectors:
             check_stageable(p)
-        blocks, kernel = min(tiles, self.cost.resident), self.kernel(is_split)
+        blocks, kernel = min(tiles, self.cost.resident), self.kernel(split.count > 1)
         return blocks, lambda x: Launch(kernel, blocks, self._threads, x, self._shared_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:

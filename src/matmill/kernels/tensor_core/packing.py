@@ -106,7 +106,7 @@ class PackedVariant(Variant):
 
     @abstractmethod
     def _main_loop(
-        self, p: Problem, packing: Packing, tiles: int, is_split: bool
+        self, p: Problem, packing: Packing, tiles: int, split: SplitK
     ) -> tuple[int, Callable[[Structs], Launch]]:
         """Its blocks, and what makes a launch of it."""
 
@@ -125,7 +125,7 @@ class PackedVariant(Variant):
         split = SplitK(p, self.cost, splits)
         tiles, is_split = self.cost.most_tiles(p, split.count), split.count > 1
         packing = Packing(packer, p, split.scratch_bytes + round_up(earlier[1], 256), earlier)
-        blocks, multiply = self._main_loop(p, packing, tiles, is_split)
+        blocks, multiply = self._main_loop(p, packing, tiles, split)
         stashes, launches = packing.end + 8 * blocks * rows * cols * scheme.spills, list[Launch]()
         for number in range(_GUARD if scheme.is_guarded else 0, scheme.rounds):
             structs = split.problem_struct, packing.struct(stashes, number)

@@ -3,7 +3,9 @@
 // One thread, the producer, starts each step's TMA loads as soon as a pipeline stage is empty. Each
 // consumer warpgroup multiplies 64 rows of the tile. Blocks are persistent and take tile after
 // tile, so the producer loads the next while the consumers store this one. The blocks of a cluster
-// take neighbouring tiles, and each multicasts a share of the operand that they have in common.
+// take neighbouring tiles, and each multicasts a share of the operand that they have in common. Or
+// else they take the parts of one tile's K.
+#include "../clusters.cuh"
 #include "../sectors.cuh"
 #include "hopper.cuh"
 #include "scheme.cuh"
@@ -12,7 +14,7 @@ constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
 constexpr int CONSUMERS = TILE_M * 2, CONSUMER_WARPS = CONSUMERS / 32;
 constexpr int CHUNK_BYTES = 64 * STEP_BYTES;  // 64 lines of a step.
 constexpr int BOX_BYTES = 16 * STEP_BYTES;    // What a warp stores at a time.
-static_assert(CLUSTER_M == 1 || CLUSTER_N == 1);
+static_assert((CLUSTER_M > 1) + (CLUSTER_N > 1) + HAS_CLUSTERS <= 1);
 
 struct Stage {
   uint8 a[TILE_M * STEP_BYTES], b[TILE_N * STEP_BYTES];
@@ -31,9 +33,8 @@ struct SharedStorage {
   Mbarrier full[STAGES], empty[STAGES];
 };
 
-struct TmaLayout {
-  int64 stage_bytes;            // Less than a Stage where an operand has fewer lines than a tile.
-  int64 out_index[BATCH_RANK];  // Batch strides, in units of out_map's third axis.
+struct OutIndex {
+  int64 strides[BATCH_RANK];  // Of the batch, in units of out_map's third axis.
 };
 
 // A position in the circular pipeline. Producer and consumers each go round it in the same order.
@@ -46,13 +47,44 @@ struct PipelineState {
   }
 };
 
+// Loads one operand's part of a stage. TMA takes twice as long to fill a line with zeros as to load
+// it, so lines past the operand's end are left as they are. They reach no stored sum.
+template <int LINES, bool MN_MAJOR, int MULTICAST>
+struct TmaLoader {
+  static constexpr int SHARE = (MN_MAJOR ? STEP : LINES) / MULTICAST;
+  const TensorMap &map, &edge_map;  // Their boxes are a share, and what whole shares leave over.
+  int line = 0, lines = 0, matrix = 0;
+
+  INLINE void seek(int of_matrix, int first, int end) {
+    matrix = of_matrix, line = first, lines = larger(0, smaller(end - first, LINES));
+  }
+
+  INLINE int bytes() const {
+    return MN_MAJOR ? ceil_div(lines, 64) * CHUNK_BYTES : lines * STEP_BYTES;
+  }
+
+  INLINE void load(uint8* to, Mbarrier& full, int step, int plane) const {
+    const int share = blockIdx.x % MULTICAST * SHARE;
+    to += share * STEP_BYTES;
+    if constexpr (MN_MAJOR) {
+      UNROLL
+      for (int i = 0; i < LINES / 64; ++i)
+        if (i * 64 < lines)
+          tma_load<MULTICAST>(to + i * CHUNK_BYTES, full, map, line + i * 64, step * STEP + share,
+                              matrix, plane);
+    } else if (share < lines) {
+      tma_load<MULTICAST>(to, full, share + SHARE <= lines ? map : edge_map,
+                          step * (STEP / PER_PACKED), line + share, matrix, plane);
+    }
+  }
+};
+
 // The scheme drives the producer and the consumers through the same calls, so that they agree on
 // the order of the steps. The producer has no accumulators.
 struct Producer : PipelineState {
   static constexpr int ACCUMULATORS = 0;
-  const TensorMap &a_map, &b_map;
-  const int stage_bytes;
-  int row = 0, col = 0, a_matrix = 0, b_matrix = 0;
+  TmaLoader<TILE_M, A_MN_MAJOR, CLUSTER_N> a;
+  TmaLoader<TILE_N, B_MN_MAJOR, CLUSTER_M> b;
   uint32 acc[1] = {};
 
   template <class, class>
@@ -60,32 +92,15 @@ struct Producer : PipelineState {
     NO_UNROLL
     for (int step = first; step < last; ++step, advance()) {
       shared.empty[stage].wait(phase ^ 1);
-      shared.full[stage].arrive_expect_tx(stage_bytes);
-      load<TILE_M, A_MN_MAJOR, CLUSTER_N>(shared.stages[stage].a, a_map, row, step, a_matrix,
-                                          a_plane);
-      load<TILE_N, B_MN_MAJOR, CLUSTER_M>(shared.stages[stage].b, b_map, col, step, b_matrix,
-                                          b_plane);
+      shared.full[stage].arrive_expect_tx(a.bytes() + b.bytes());
+      a.load(shared.stages[stage].a, shared.full[stage], step, a_plane);
+      b.load(shared.stages[stage].b, shared.full[stage], step, b_plane);
     }
   }
 
   template <class X>
   INLINE void run_promoted(int first, int last) {
     run<X, X>(0, 0, first, last);
-  }
-
-  template <int LINES, bool MN_MAJOR, int MULTICAST>
-  INLINE void load(uint8* to, const TensorMap& map, int line, int step, int matrix, int plane) {
-    const int share = blockIdx.x % MULTICAST * ((MN_MAJOR ? STEP : LINES) / MULTICAST);
-    to += share * STEP_BYTES;
-    Mbarrier& full = shared.full[stage];
-    if constexpr (MN_MAJOR) {
-      UNROLL
-      for (int i = 0; i < LINES / 64; ++i)
-        tma_load<MULTICAST>(to + i * CHUNK_BYTES, full, map, line + i * 64, step * STEP + share,
-                            matrix, plane);
-    } else {
-      tma_load<MULTICAST>(to, full, map, step * (STEP / PER_PACKED), line + share, matrix, plane);
-    }
   }
 
   // A block must outlive the other blocks' arrivals at its mbarriers.
@@ -183,6 +198,20 @@ struct Consumer : PipelineState {
     else store_boxes(scheme, out, row + 16 * warp, col / PARTS, map, matrix);
   }
 
+  template <class Scheme>
+  INLINE void store_with_cluster(const Scheme& scheme, const Output& out, const WorkTile& work,
+                                 int blocks) const {
+    Accumulator sums[ACCUMULATORS];
+    static_assert(!HAS_CLUSTERS || sizeof sums * THREADS <= STAGES * sizeof(Stage));
+    UNROLL
+    for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = scheme.sum(*this, i);
+    named_barrier_sync<CONSUMERS>();  // The sums overwrite the pipeline stages.
+    add_over_cluster<4>(sums, blocks, true, [&](int fragment, const Accumulator* totals) {
+      const int row = work.row + row_of(0), col = work.col + col_of(4 * fragment);
+      out.store<2>(row, col, totals), out.store<2>(row + 8, col, totals + 2);
+    });
+  }
+
   // For rows that may start inside a sector: the longer a run is, the fewer ends it has.
   template <class Scheme>
   INLINE void store_strips(const Scheme& scheme, const Output& out, int row, int col) {
@@ -274,8 +303,9 @@ using Tiles = TileScheduler<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N, STEP, PARTS>
 template <class Each>
 INLINE void for_my_tiles(Tiles& tiles, const Scheme& scheme, Each each) {
   WorkTile work;
+  uint32 index = first_tile_number(cluster_size(tiles.p)) / CLUSTER;
   NO_UNROLL
-  for (uint32 index = blockIdx.x / CLUSTER; tiles.find(index, work); index += gridDim.x / CLUSTER) {
+  for (; tiles.find(index, work); index += gridDim.x / CLUSTER) {
     // A cluster's blocks must agree. It may be wider than a cell.
     const int last_col = work.col + TILE_N * CLUSTER_N - 1;
     if (scheme.refuses(work.matrix, work.row, work.col) &&
@@ -289,12 +319,14 @@ INLINE void for_my_tiles(Tiles& tiles, const Scheme& scheme, Each each) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     wgmma(const __grid_constant__ Call call, const __grid_constant__ Problem p,
-          const __grid_constant__ Packing packing, const __grid_constant__ TmaLayout tma,
-          const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
+          const __grid_constant__ Packing packing, const __grid_constant__ OutIndex out_index,
+          const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap a_edge_map,
+          const __grid_constant__ TensorMap b_map, const __grid_constant__ TensorMap b_edge_map,
           const __grid_constant__ TensorMap out_map) {
   SharedStorage& shared = dynamic_shared<SharedStorage>();
   if (threadIdx.x == CONSUMERS) {
-    prefetch_tensor_map(a_map), prefetch_tensor_map(b_map);
+    prefetch_tensor_map(a_map), prefetch_tensor_map(a_edge_map);
+    prefetch_tensor_map(b_map), prefetch_tensor_map(b_edge_map);
     for (int i = 0; i < STAGES; ++i)
       shared.full[i].init(1), shared.empty[i].init(CONSUMER_WARPS * CLUSTER);
   }
@@ -309,11 +341,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   constexpr bool REALLOCATES_REGISTERS = THREADS == 384;
   if (threadIdx.x >= CONSUMERS) {
     if constexpr (REALLOCATES_REGISTERS) setmaxnreg_dec<40>();
-    if (threadIdx.x != CONSUMERS) return;
-    Producer producer{{}, a_map, b_map, int(tma.stage_bytes)};
+    if (threadIdx.x >= CONSUMERS + 32 || !elect_one()) return;
+    Producer producer{{}, {a_map, a_edge_map}, {b_map, b_edge_map}};
     for_my_tiles(tiles, scheme, [&](const WorkTile& work) {
-      producer.row = work.row, producer.a_matrix = p.offset(packing.a.index, work.matrix);
-      producer.col = work.col, producer.b_matrix = p.offset(packing.b.index, work.matrix);
+      // A group's tile may start at any row, so it takes the boxes of one that starts at the first.
+      const int end = p.m + (SCHEDULE == ROW_GROUPS) * work.row;
+      producer.a.seek(p.offset(packing.a.index, work.matrix), work.row, end);
+      producer.b.seek(p.offset(packing.b.index, work.matrix), work.col, p.n * PARTS);
       scheme.multiply(producer, work);
     });
     producer.drain();
@@ -325,8 +359,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       for (uint32& sum : consumer.acc) sum = 0;
       consumer.is_idle = SCHEDULE == ROW_GROUPS && work.row + consumer.warp / 4 * 64 >= work.end;
       scheme.multiply(consumer, work);
+      if constexpr (HAS_CLUSTERS)
+        if (p.splits > 1)
+          return consumer.store_with_cluster(scheme, tiles.output(work), work, p.splits);
       store_tile(scheme, consumer, work, tiles.output(work), out_map,
-                 int(p.offset(tma.out_index, work.matrix)));
+                 int(p.offset(out_index.strides, work.matrix)));
     });
     if (scheme.finishes) tiles.finish(CONSUMERS);
     if (TMA_STORE && consumer.lane == 0) tma_store_wait_read<0>();

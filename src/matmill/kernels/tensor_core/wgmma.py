@@ -18,7 +18,7 @@ from matmill.kernels.launches import (
     staged_bytes,
 )
 from matmill.kernels.spec import Schedule, Sizes, Spec
-from matmill.kernels.split_k import SPLITS
+from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
 from matmill.kernels.tensor_core.packer import (
     Packer,
     Planes,
@@ -38,6 +38,7 @@ _TILES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _STORE_ROWS = 16  # In one TMA store.
 _MOST_STAGES = 8
+_FEW_TILES = 64  # With no more, a cluster may serve better to split K.
 
 
 @dataclass(frozen=True)
@@ -87,17 +88,22 @@ class _Family(Family):
         clusters_for = (
             _clusters_for_groups if spec.schedule == Schedule.ROW_GROUPS else _clusters_for
         )
+        # Were the operands dense, would their lines start inside a cache line?
+        straddles = tuple(
+            (sizes.k if x.by_rows else lines) * x.dtype.itemsize % STEP_BYTES > 0
+            for x, lines in ((spec.a, sizes.m), (spec.b, sizes.n))
+        )
         for scheme in schemes_for(spec, sizes, settings.residues):
             m, n = sizes.m, sizes.n * scheme.parts
             for tile in (
                 [settings.tile] if settings.tile else _tiles_for(m, n, sizes.matrices, spec)
             ):
                 clusters = [settings.cluster] if settings.cluster else clusters_for(tile, m, n)
-                variants += (self._variant(scheme, tile, cluster) for cluster in clusters)
+                variants += (self._variant(scheme, tile, x, straddles) for x in clusters)
         return variants
 
-    def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair) -> Variant:
-        return _Variant(self._packer(scheme), tile, cluster, self._settings.splits)
+    def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair, straddles: Pair) -> Variant:
+        return _Variant(self._packer(scheme), tile, cluster, self._settings.splits, straddles)
 
 
 def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
@@ -125,10 +131,9 @@ def _clusters_for(tile: Pair, m: int, n: int) -> list[Pair]:
     if tile[0] < 128 or min(idle_down, idle_across) > 0.12:
         return [(1, 1)]
     if tile[1] < 128:
-        # A block whose whole share of the rows lies past the end holds up the other.
-        is_shared_well = down > 2 or (down == 2 and m > 192)
-        return [(1, 1), (1, 2)] if is_shared_well and not idle_across else [(1, 1)]
-    return [(2, 1) if idle_down <= idle_across else (1, 2)]
+        return [(1, 1), (1, 2)] if down > 1 and not idle_across else [(1, 1)]
+    may_split = tile[1] == 128 and down * across <= _FEW_TILES
+    return [(2, 1) if idle_down <= idle_across else (1, 2), *[(1, 1)] * may_split]
 
 
 def _clusters_for_groups(tile: Pair, m: int, n: int) -> list[Pair]:
@@ -137,7 +142,14 @@ def _clusters_for_groups(tile: Pair, m: int, n: int) -> list[Pair]:
 
 
 class _Variant(PackedVariant):
-    def __init__(self, packer: Packer, tile: Pair, cluster: Pair, splits: int | None) -> None:
+    def __init__(
+        self,
+        packer: Packer,
+        tile: Pair,
+        cluster: Pair,
+        splits: int | None,
+        straddles: Pair = (0, 0),
+    ) -> None:
         self.name = "{}x{} by {}x{}".format(*tile, *cluster) + packer.scheme.name
         self.packer, self._tile, self._cluster = packer, tile, cluster
         spec, (rows, cols) = packer.spec, tile
@@ -157,10 +169,15 @@ class _Variant(PackedVariant):
         is_plain = out.alignment > 0 and not (spec.has_beta or packer.scheme.is_guarded)
         self._stores_by_tma = is_plain and is_whole and is_wide
         self._by_sectors = is_plain and not self._stores_by_tma
+        # Blocks that multicast are in a cluster already, and wider sums would spill.
+        scheme, has_narrow_sums = packer.scheme, cols <= 128 and spec.sum_dtype.itemsize == 4
+        is_one_product = scheme.products[1] == scheme.parts == 1
+        adds_in_clusters = cluster == (1, 1) and has_narrow_sums and is_one_product
+        self._cluster_splits = cluster_splits(spec) if adds_in_clusters else 1
         self.schedule, self.is_symmetric = spec.schedule, packer.is_symmetric
-        self.cost: TiledCost = self._cost(splits)
+        self.cost: TiledCost = self._cost(splits, straddles)
 
-    def _cost(self, splits: int | None) -> TiledCost:
+    def _cost(self, splits: int | None, straddles: Pair) -> TiledCost:
         packer, (rows, cols), (down, across) = self.packer, self._tile, self._cluster
         spec, scheme, gpu = packer.spec, packer.scheme, packer.spec.gpu
         rates, products = gpu.rates, scheme.typical_products
@@ -169,11 +186,17 @@ class _Variant(PackedVariant):
         multiplying = rates.wgmma_issue * rows * cols * STEP_BYTES / lanes
         is_finished = self._stores_by_tma or self._by_sectors
         stored = (spec.out.dtype if is_finished else accumulator(spec.dtype)).itemsize
-        storing = stored / scheme.parts / rates.wgmma_store_bytes_per_clock
+        # A byte takes as many instructions as a half does.
+        storing = max(stored, 2) / scheme.parts / rates.wgmma_store_bytes_per_clock
         storing += packer.finishing_clocks
         strip = min(cols, scheme.parts * self._strip_bytes // stored)
         storing += self._by_sectors * rates.wgmma_ragged_clocks / strip
         line = products * STEP_BYTES * rates.wgmma_l2_traffic
+        a_line, b_line = (
+            line * (rates.wgmma_straddling_traffic if x and here else 1)
+            for x, here in zip(straddles, packer.in_place, strict=True)
+        )
+        keeps_step = down == across and not (packer.launches or any(straddles))
         pairs = (products - 1) * rates.wgmma_pair_clocks
         return TiledCost(
             spec,
@@ -182,10 +205,12 @@ class _Variant(PackedVariant):
             traffic=packer.traffic(rates.wgmma_traffic, self._by_sectors),
             step_clocks=products * multiplying,
             tile_clocks=rows * cols * storing + pairs,
-            step_latency=products * (rates.wgmma_step_latency + waiting),
+            step_latency=products * (rates.wgmma_load_latency / self._stages + waiting),
             tile_latency=pairs,
-            line_bytes=(line / across, line * scheme.parts / down),
+            line_bytes=(a_line / across, b_line * scheme.parts / down),
             splits=splits if packer.can_split else 1,
+            cluster_splits=self._cluster_splits,
+            in_step_traffic=rates.wgmma_in_step_traffic if keeps_step else 1,
             cluster=self._cluster,
             launches=packer.all_launches,
             packing=packer.cost,
@@ -197,44 +222,48 @@ class _Variant(PackedVariant):
         return _Variant(Packer(self.packer.spec, scheme, False), self._tile, self._cluster, 1)
 
     def _main_loop(
-        self, p: Problem, packing: Packing, tiles: int, is_split: bool
+        self, p: Problem, packing: Packing, tiles: int, split: SplitK
     ) -> tuple[int, Callable[[Structs], Launch]]:
-        packer, blocks = self.packer, min(tiles, self.cost.resident)
+        packer, is_split = self.packer, bool(split.combine)
+        blocks = tiles if split.cluster > 1 else min(tiles, self.cost.resident)
         if self._by_sectors:
             check_stageable(p)
-        if self._cluster == (1, 1):
+        cluster = split.cluster * self._cluster[0] * self._cluster[1]
+        if cluster == 1:
             blocks = persistent_blocks(p, *self.cost.tile[:2], tiles, blocks)
-        a_map, a_lines = self._operand_map(0, packing.a, p.m, p.k)
-        b_map, b_lines = self._operand_map(1, packing.b, p.n * packer.scheme.parts, p.k)
-        maps, index = (a_map, b_map, a_map), (0,) * len(p.batch)
+        maps = (
+            *self._operand_maps(0, packing.a, p.m, p.k),
+            *self._operand_maps(1, packing.b, p.n * packer.scheme.parts, p.k),
+        )
+        out_map, index = maps[0], (0,) * len(p.batch)
         if self._stores_by_tma and not is_split:
             out = planes_in_place(p.out, True)
-            maps, index = (a_map, b_map, _output_map(p, out)), out.index
-        boxes = int64s((a_lines + b_lines) * STEP_BYTES, *index)
+            out_map, index = _output_map(p, out), out.index
 
         kernel, threads, shared = self.kernel(is_split), self._threads, self._shared_bytes
-        cluster = self._cluster[0] * self._cluster[1]
         return blocks, lambda x: Launch(
-            kernel, blocks, threads, (*x, boxes), shared, maps, cluster=cluster
+            kernel, blocks, threads, (*x, int64s(*index)), shared, (*maps, out_map), cluster=cluster
         )
 
-    def _operand_map(self, side: int, planes: Planes, lines: int, k: int) -> tuple[TensorMap, int]:
-        """With the lines that a stage is loaded with."""
-        packer, tile, sharers = self.packer, self._tile[side], self._cluster[1 - side]
-        size, is_across = packer.scheme.packed_bytes, packer.across[side]
-        depth, step = packer.scheme.line_values(k), STEP_BYTES // size
-        # A box stops at a short operand's end. What the stage holds beyond reaches no stored sum.
-        loaded = tile if is_across or sharers > 1 else min(tile, lines)
-        inner, outer, box = (lines, depth, step) if is_across else (depth, lines, loaded)
+    def _operand_maps(
+        self, side: int, planes: Planes, lines: int, k: int
+    ) -> tuple[TensorMap, TensorMap]:
+        """Those of a `TmaLoader`."""
+        packer, is_across = self.packer, self.packer.across[side]
+        size, depth = packer.scheme.packed_bytes, packer.scheme.line_values(k)
+        step = STEP_BYTES // size
+        share = (step if is_across else self._tile[side]) // self._cluster[1 - side]
         own: Literal["a", "b"] = "b" if side else "a"
-        return TensorMap(
+        edge = TensorMap(
             own if packer.in_place[side] else "scratch",
             planes.offset,
             size,
-            (inner, outer, planes.matrices, planes.count),
+            (*((lines, depth) if is_across else (depth, lines)), planes.matrices, planes.count),
             (planes.pitch, planes.matrix_stride, planes.matrix_stride * planes.matrices),
-            (step, box // sharers, 1, 1),
-        ), loaded
+            (step, share if is_across else lines % share or share, 1, 1),
+        )
+        is_same = lines < share or edge.box[1] == share
+        return edge if is_same else edge._replace(box=(step, share, 1, 1)), edge
 
     def _make_kernel(self, is_split: bool) -> Kernel:
         packer = self.packer
@@ -244,6 +273,7 @@ class _Variant(PackedVariant):
             "TILE_N": self._tile[1],
             "CLUSTER_M": self._cluster[0],
             "CLUSTER_N": self._cluster[1],
+            "CLUSTER_SPLITS": 1 if is_split else self._cluster_splits,
             "STAGES": self._stages,
             "BLOCKS_PER_SM": self._blocks_per_sm,
             "A_MN_MAJOR": packer.across[0],
