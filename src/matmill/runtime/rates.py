@@ -119,7 +119,7 @@ class Rates:
     mma_pair_latency: float = 6500
     mma_store_clocks: float = 0.296
 
-    wgmma_issue: float = 1.05
+    wgmma_issue: float = 1.11  # Over what fits best: long runs slow the clock.
     wgmma_load_latency: float = 1800  # The pipeline's stages share it.
     wgmma_cluster_latency: float = 175
     wgmma_l2_traffic: float = 0.796
