@@ -489,3 +489,13 @@ def test_skinny_takes_a_batch_first_where_it_shares_the_large_operand(target, sp
     a, b = random_values((700, 300), "int32"), random_values((5, 300, 2), "int32", 1)
     target.using(Skinny(splits)).check(a, b)
     target.using(Skinny(splits)).check(b.mT, a.T)
+
+
+@kernels
+@pytest.mark.parametrize("b_dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(("m", "n"), [(2, 1), (1, 2), (2, 2), (2, 4), (6, 2)])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_a_pair_of_bytes_is_not_taken_for_one_factor(target, layout, m, n, b_dtype):
+    """NVRTC makes a dp2a of a sum of two, and would feed it the 16-bit words that hold them."""
+    a, b = random_values((70, m, 2), "int8"), random_values((2, n), b_dtype, 1)
+    target.using(Tiny()).check(laid_out(a, layout), b, dtype="int32")
