@@ -153,9 +153,12 @@ def test_tiny_keeps_a_block_within_one_tall_matrix(target):
 
 
 @kernels
-@pytest.mark.parametrize("strategy", [Wgmma((64, 64), splits=2), Mma(64, splits=2)], ids=str)
+@pytest.mark.parametrize(
+    "strategy", [Wgmma((64, 64), splits=2), Wgmma((64, 64), (2, 1), 2), Mma(64, splits=2)], ids=str
+)
 @pytest.mark.parametrize("layouts", list(itertools.product(("rows", "odd"), repeat=2)), ids=str)
 def test_partial_sums_have_room_whichever_operands_are_packed(target, strategy, layouts):
+    """They lie in the scratch, unless a cluster adds them. One that multicasts cannot."""
     target.using(strategy).check(*map(laid_out, random_operands(24, 256, 16, "float16"), layouts))
 
 
