@@ -25,8 +25,8 @@ class Matmul:
         return target.call(matmill.matmul, *self.operands(a, b), out, **options)
 
     def meaning(self, a, b):
-        """The NumPy arrays whose plain product it is."""
-        return self.operands(a, b)
+        """Each part of the result, and the NumPy arrays whose plain product it is."""
+        return [(..., *self.operands(a, b))]
 
 
 class Each(Matmul):
@@ -72,7 +72,7 @@ class Tensordot(Matmul):
 
     def meaning(self, a, b):
         k, inner = len(b), _divisor(len(b))
-        return a, b[np.arange(k).reshape(inner, k // inner).T.ravel()]
+        return [(..., a, b[np.arange(k).reshape(inner, k // inner).T.ravel()])]
 
 
 def _divisor(k):
@@ -88,11 +88,11 @@ class Grouped(Matmul):
     def call(self, target, a, b, out, **options):
         ends = np.sort(self._rng.integers(0, len(a) + 1, len(b)))
         ends[-1] = len(a)
-        self._groups = np.searchsorted(ends, np.arange(len(a)), "right")
+        self._rows = list(map(slice, [0, *ends], ends))
         return target.call(matmill.grouped_matmul, a, b, target.put(ends).array, out, **options)
 
     def meaning(self, a, b):
-        return a[:, None], b[self._groups]
+        return [(x, a[x], b[i]) for i, x in enumerate(self._rows) if x.start < x.stop]
 
 
 class Square(Matmul):

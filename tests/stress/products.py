@@ -139,32 +139,38 @@ class Trial:
         options, products = self._product.options, [self._meaning(*x) for x in self._values]
         if self._overflow:
             assert options.get("overflow") == "raise", self._overflow
-            assert not all(_fits(*values, options) for values in products), self._overflow
+            fitting = (_fits(*values, options) for parts in products for _, values in parts)
+            assert not all(fitting), self._overflow
             for _, _, out in self._placed:
                 if out:
                     out.assert_untouched()
             return
-        for values, (_, _, out), made in zip(products, self._placed, self._made, strict=True):
+        for parts, (_, _, out), made in zip(products, self._placed, self._made, strict=True):
             result = out.read() if out else to_numpy(made)
-            result = result[:, None] if self._product.function is Grouped else result
-            if "modulus" in options or "overflow" in options:
-                assert result.dtype == _stored_dtype(*values, options)
-                np.testing.assert_array_equal(result.astype(object), _true_value(*values, options))
-            else:
-                known = {key: options[key] for key in ("dtype", "alpha", "beta") if key in options}
-                assert_product(result, *values, **known)
+            assert sum(result[where].size for where, _ in parts) == result.size
+            for where, values in parts:
+                _assert_right(result[where], values, options)
             if self._is_mirrored():
                 np.testing.assert_array_equal(result, self._function.operands(result, None)[1])
 
     def _meaning(self, a, b, out):
-        has_rows = out is not None and self._product.function is Grouped
-        return *self._function.meaning(*self._conjugated(a, b)), out[:, None] if has_rows else out
+        parts = self._function.meaning(*self._conjugated(a, b))
+        return [(where, (x, y, out if out is None else out[where])) for where, x, y in parts]
 
     def _is_mirrored(self):
         options, strategy = self._product.options, self._target.strategy
         is_plain = "beta" not in options and "batch_invariant" not in options
         is_plain &= np.isreal(options.get("alpha", 1)) and not isinstance(strategy, ClassicStrategy)
         return isinstance(self._function, Gram) and is_plain
+
+
+def _assert_right(result, values, options):
+    if "modulus" in options or "overflow" in options:
+        assert result.dtype == _stored_dtype(*values, options)
+        np.testing.assert_array_equal(result.astype(object), _true_value(*values, options))
+    else:
+        known = {key: options[key] for key in ("dtype", "alpha", "beta") if key in options}
+        assert_product(result, *values, **known)
 
 
 def _stored_dtype(a, b, out, options):
