@@ -214,9 +214,10 @@ class _Variant(Variant):
             source,
             self._spec,
             tile.threads,
-            {**self._constants, "CLUSTER_SPLITS": 1 if is_split else self.cost.cluster_splits},
+            self._constants,
             out_width=tile.vector,
             is_split=is_split,
+            cluster_splits=self.cost.cluster_splits,
             schedule=self.schedule,
         )
 

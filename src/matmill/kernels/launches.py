@@ -35,6 +35,7 @@ def make_kernel(
     *,
     out_width: int = 1,
     is_split: bool = False,
+    cluster_splits: int = 1,
     schedule: Schedule = Schedule.RECTANGLE,
 ) -> Kernel:
     """One that takes a Problem, and stores by epilogue.cuh in runs of up to `out_width`."""
@@ -50,7 +51,7 @@ def make_kernel(
         "MODULAR": spec.is_modular,
         "MODULUS_BYTES": spec.modulus_bytes,
         "ONLY_REFUSED": False,
-        "CLUSTER_SPLITS": 1,
+        "CLUSTER_SPLITS": 1 if is_split else cluster_splits,
         # Partial sums are not scaled, so one kernel serves with and without.
         "HAS_ALPHA": spec.has_alpha and not is_split,
         "HAS_BETA": spec.has_beta and not is_split,

@@ -87,7 +87,7 @@ class _Variant(Variant):
         if split.cluster > 1:
             kernel, shared = self._clustered_kernel, THREADS * 4 * self._threads.sum_registers
         else:
-            kernel, shared = self.kernel(split.count > 1), 0
+            kernel, shared = self.kernel(bool(split.combine)), 0
         launch = Launch(kernel, blocks, THREADS, structs, shared, cluster=split.cluster)
         return Program(p, (launch, *split.combine), seconds, split.scratch_bytes)
 
@@ -105,7 +105,6 @@ class _Variant(Variant):
             "IN_FLIGHT": t.in_flight,
             "BLOCKS_PER_SM": t.blocks_per_sm,
             "BATCH_FIRST": self._batch_first,
-            "CLUSTER_SPLITS": self.cost.cluster_splits if has_clusters else 1,
         }
         for name, side in (("A", t.a), ("B", t.b)):
             constants[f"{name}_ALONG_K"] = side.along_k
@@ -113,7 +112,13 @@ class _Variant(Variant):
             constants[f"{name}_UNALIGNED"] = side.is_unaligned
         source = Path(__file__).with_suffix(".cu")
         return make_kernel(
-            source, self._spec, THREADS, constants, out_width=t.b.run, is_split=is_split
+            source,
+            self._spec,
+            THREADS,
+            constants,
+            out_width=t.b.run,
+            is_split=is_split,
+            cluster_splits=self.cost.cluster_splits if has_clusters else 1,
         )
 
 

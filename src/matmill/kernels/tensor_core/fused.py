@@ -279,7 +279,6 @@ class FusedVariant(Variant):
             "MMAS_M": self._down,
             "MMAS_N": self._across,
             "STAGED_OUTPUT": self._by_sectors and not is_split,
-            "CLUSTER_SPLITS": 1 if is_split else self._cluster_splits,
             "PROMOTED": self._longest > 0,
             "BLOCKS_PER_SM": self.per_sm,
             "ONLY_REFUSED": self._only_refused,
@@ -295,5 +294,6 @@ class FusedVariant(Variant):
             constants,
             out_width=width,
             is_split=is_split,
+            cluster_splits=self._cluster_splits,
             schedule=self.schedule,
         )

@@ -131,7 +131,7 @@ class _Variant(PackedVariant):
     ) -> tuple[int, Callable[[Structs], Launch]]:
         if self._by_sectors:
             check_stageable(p)
-        blocks, kernel = min(tiles, self.cost.resident), self.kernel(split.count > 1)
+        blocks, kernel = min(tiles, self.cost.resident), self.kernel(bool(split.combine))
         return blocks, lambda x: Launch(kernel, blocks, self._threads, x, self._shared_bytes)
 
     def _make_kernel(self, is_split: bool) -> Kernel:

@@ -123,7 +123,7 @@ class PackedVariant(Variant):
     ) -> Program:
         packer, scheme, (rows, cols, _) = self.packer, self.packer.scheme, self.cost.tile
         split = SplitK(p, self.cost, splits)
-        tiles, is_split = self.cost.most_tiles(p, split.count), split.count > 1
+        tiles, is_split = self.cost.most_tiles(p, split.count), bool(split.combine)
         packing = Packing(packer, p, split.scratch_bytes + round_up(earlier[1], 256), earlier)
         blocks, multiply = self._main_loop(p, packing, tiles, split)
         stashes, launches = packing.end + 8 * blocks * rows * cols * scheme.spills, list[Launch]()

@@ -169,11 +169,6 @@ class _Variant(PackedVariant):
         is_plain = out.alignment > 0 and not (spec.has_beta or packer.scheme.is_guarded)
         self._stores_by_tma = is_plain and is_whole and is_wide
         self._by_sectors = is_plain and not self._stores_by_tma
-        # Blocks that multicast are in a cluster already, and wider sums would spill.
-        scheme, has_narrow_sums = packer.scheme, cols <= 128 and spec.sum_dtype.itemsize == 4
-        is_one_product = scheme.products[1] == scheme.parts == 1
-        adds_in_clusters = cluster == (1, 1) and has_narrow_sums and is_one_product
-        self._cluster_splits = cluster_splits(spec) if adds_in_clusters else 1
         self.schedule, self.is_symmetric = spec.schedule, packer.is_symmetric
         self.cost: TiledCost = self._cost(splits, straddles)
 
@@ -198,6 +193,10 @@ class _Variant(PackedVariant):
         )
         keeps_step = down == across and not (packer.launches or any(straddles))
         pairs = (products - 1) * rates.wgmma_pair_clocks
+        # Blocks that multicast are in a cluster already, and wider sums would spill.
+        has_narrow_sums = cols <= 128 and spec.sum_dtype.itemsize == 4
+        is_one_product = scheme.products[1] == scheme.parts == 1
+        adds_in_clusters = down == across == 1 and has_narrow_sums and is_one_product
         return TiledCost(
             spec,
             (rows, cols // scheme.parts, scheme.step),
@@ -209,7 +208,7 @@ class _Variant(PackedVariant):
             tile_latency=pairs,
             line_bytes=(a_line / across, b_line * scheme.parts / down),
             splits=splits if packer.can_split else 1,
-            cluster_splits=self._cluster_splits,
+            cluster_splits=cluster_splits(spec) if adds_in_clusters else 1,
             in_step_traffic=rates.wgmma_in_step_traffic if keeps_step else 1,
             cluster=self._cluster,
             launches=packer.all_launches,
@@ -273,7 +272,6 @@ class _Variant(PackedVariant):
             "TILE_N": self._tile[1],
             "CLUSTER_M": self._cluster[0],
             "CLUSTER_N": self._cluster[1],
-            "CLUSTER_SPLITS": 1 if is_split else self._cluster_splits,
             "STAGES": self._stages,
             "BLOCKS_PER_SM": self._blocks_per_sm,
             "A_MN_MAJOR": packer.across[0],
@@ -290,6 +288,7 @@ class _Variant(PackedVariant):
             constants,
             out_width=4,
             is_split=is_split,
+            cluster_splits=self.cost.cluster_splits,
             schedule=self.schedule,
         )
 
