@@ -13,8 +13,10 @@ import matmill
 from matmill.kernels.listed import listed_launches, member_of
 from matmill.kernels.mirror import mirror_launch
 from matmill.kernels.walks import copy_launch, extremes_launch, misfit_launch
+from matmill.options import DEFAULTS
 from matmill.planner import choose_for_gpu
 from matmill.problem import ArraySpec, Structure
+from matmill.run.job import make_request
 from matmill.runtime.cache import cached
 from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Small, Tiny, Wgmma
 
@@ -113,6 +115,19 @@ def test_every_kernel_compiles(compiler, architecture):
         # Each release allocates registers in its own way. CI has the one that they are tuned for.
         if (architecture == "sm_90a" or kernel.name == "mma") and compiler.version() == "13.0":
             assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64, report
+
+
+@pytest.mark.parametrize("strategy", ["tiny", "skinny", "outer", "per-matrix"])
+@pytest.mark.parametrize("b_dtype", ["int8", "int16"])
+def test_the_compiler_makes_no_dot_product_of_its_own(compiler, strategy, b_dtype):
+    """NVRTC 13.0 gets some of them wrong."""
+    a = ArraySpec.dense((999, 2, 2), np.dtype("int8"))
+    b = ArraySpec.dense((999, 2, 1), np.dtype(b_dtype))
+    problem = make_request(a, b, None, DEFAULTS).problem()
+    (panel,) = choose_for_gpu(problem, H100, matmill.strategies.ALL[strategy]).panels
+    source = compiler.recipe(panel.program.launches[0].kernel, "sm_90a")[0]
+    ptx = compiler.compile_to_ptx(source, "bytes.cu", "sm_90a", is_relocatable=False)
+    assert not re.search("dp[24]a", re.sub("(?s)begin inline asm.*?end inline asm", "", ptx))
 
 
 def test_no_kernel_is_left_out():

@@ -502,3 +502,10 @@ def test_a_pair_of_bytes_is_not_taken_for_one_factor(target, layout, m, n, b_dty
     """NVRTC makes a dp2a of a sum of two, and would feed it the 16-bit words that hold them."""
     a, b = random_values((70, m, 2), "int8"), random_values((2, n), b_dtype, 1)
     target.using(Tiny()).check(laid_out(a, layout), b, dtype="int32")
+
+
+@kernels
+@pytest.mark.parametrize("strategy", [Tiny(), Skinny(), Outer()], ids=str)
+def test_bytes_that_are_cast_to_bool_do_not_cancel(target, strategy):
+    a, b = random_values((70, 4, 4), "int8", bits=2), random_values((70, 4, 4), "int8", 1, bits=2)
+    target.using(strategy).check(a, b, dtype="bool", casting="unsafe")

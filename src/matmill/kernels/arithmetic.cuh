@@ -121,20 +121,31 @@ using Factor = Arithmetic::Factor<T>;
 
 template <bool CONJUGATED = false, class T>
 INLINE Factor<T> to_factor(T element) {
-  return conjugate_if<CONJUGATED>(convert<Factor<T>>(convert<Result>(element)));
+  auto factor = conjugate_if<CONJUGATED>(convert<Factor<T>>(convert<Result>(element)));
+  // Where NVRTC sees bytes multiplied, it makes dp2a and dp4a of its own, and gets some wrong.
+  if constexpr (sizeof(T) == 1 && is_integer<Result> && sizeof factor == 4) asm("" : "+r"(factor));
+  return factor;
 }
 
-// acc += x @ y.
-template <int DEPTH, class X, class Y, int ROWS, int COLS>
-INLINE void multiply_register_tiles(Accumulator (&acc)[ROWS][COLS], const X& x, const Y& y) {
+// acc += x @ y. Bytes go four at a time, by dp4a, and any of those past `left` count as zero.
+template <int DEPTH, class X, class Y, class Sum, int ROWS, int COLS>
+INLINE void multiply_register_tiles(Sum (&acc)[ROWS][COLS], const X& x, const Y& y,
+                                    int left = DEPTH) {
   UNROLL
-  for (int k = 0; k < DEPTH; ++k) {
+  for (int k = 0; k < DEPTH; k += USE_DP4A ? 4 : 1) {
     UNROLL
     for (int i = 0; i < ROWS; ++i) {
       UNROLL
-      for (int j = 0; j < COLS; ++j)
-        Arithmetic::multiply_add(acc[i][j], to_factor<A_CONJUGATED>(x.at(i, k)),
-                                 to_factor<B_CONJUGATED>(y.at(j, k)));
+      for (int j = 0; j < COLS; ++j) {
+        if constexpr (USE_DP4A) {
+          const uint32 kept = ~0u >> 8 * larger(0, k + 4 - left);
+          acc[i][j] = dp4a<is_signed<A>, is_signed<B>>(x.four_bytes(i, k),
+                                                       y.four_bytes(j, k) & kept, acc[i][j]);
+        } else {
+          Arithmetic::multiply_add(acc[i][j], to_factor<A_CONJUGATED>(x.at(i, k)),
+                                   to_factor<B_CONJUGATED>(y.at(j, k)));
+        }
+      }
     }
   }
 }

@@ -50,6 +50,7 @@ def make_kernel(
         "Scale": accumulator(common),
         "MODULAR": spec.is_modular,
         "MODULUS_BYTES": spec.modulus_bytes,
+        "USE_DP4A": spec.uses_dp4a,
         "ONLY_REFUSED": False,
         "CLUSTER_SPLITS": 1 if is_split else cluster_splits,
         # Partial sums are not scaled, so one kernel serves with and without.

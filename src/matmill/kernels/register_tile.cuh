@@ -57,6 +57,25 @@ struct RegisterTile {
     return vectors[outer][inner / WIDTH][inner % WIDTH];
   }
 
+  // The bytes of one line from `k` to `k + 3`, as a word. Any past DEPTH are zero.
+  INLINE uint32 four_bytes(int line, int k) const {
+    if constexpr (!ALONG_K) {
+      uint32 words[4] = {};
+      UNROLL
+      for (int i = 0; i < smaller(4, DEPTH - k); ++i)
+        words[i] = vectors[k + i][line / WIDTH].words[line % WIDTH / 4];
+      return gather_bytes(words, line % smaller(WIDTH, 4));
+    } else if constexpr (WIDTH < 4) {
+      uint32 word = 0;
+      UNROLL
+      for (int i = 0; i < smaller(4, DEPTH - k); i += WIDTH)
+        word |= uint32(vectors[line][(k + i) / WIDTH].words[0]) << 8 * i;
+      return word;
+    } else {
+      return vectors[line][k / WIDTH].words[k % WIDTH / 4];
+    }
+  }
+
   // Reads all of it, or zeros. There is no branch, so that many such reads can be in flight
   // together.
   INLINE void read_if(bool inside, Lines<T> source) {
@@ -108,6 +127,9 @@ struct InterleavedTile {
   RegisterTile<T, RUN, DEPTH, ALONG_K, WIDTH, UNALIGNED> runs[COUNT];
 
   INLINE T at(int line, int k) const { return runs[line / RUN].at(line % RUN, k); }
+  INLINE uint32 four_bytes(int line, int k) const {
+    return runs[line / RUN].four_bytes(line % RUN, k);
+  }
 
   // Where line i of thread number `lane`, of `lanes`, lies among all their lines.
   static INLINE int position(int i, int lane, int lanes) {

@@ -157,7 +157,7 @@ def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: in
             )
         return lines
 
-    multiplications = 32 * a.lines * b.lines * a.depth
+    multiplications = 32 * a.lines * b.lines * ceil_div(a.depth, 4 if spec.uses_dp4a else 1)
     elements = (a.lines + b.lines) * a.depth
     unpacking = elements * (30 if spec.a.dtype.kind == "b" else spec.a.dtype.itemsize < 4)
     issuing = (

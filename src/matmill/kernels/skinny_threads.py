@@ -90,6 +90,7 @@ def _register_tiles(
     else:
         run = max(4, _width(long, long_side, k, VECTOR_BYTES))
         depth = _width(short, short_side, k, 4) if short.by_rows else 1
+        depth = 4 if spec.uses_dp4a else depth
     long_lines = min(run, power_of_two_from(long_side))
     # Where both are short, lanes share the result, which leaves registers for loads.
     most = 4 if long_side <= 32 or k <= 4 else 16

@@ -99,6 +99,12 @@ class Spec(NamedTuple):
     def sum_dtype(self) -> DType:
         return WIDE if self.is_modular else accumulator(self.dtype)
 
+    @property
+    def uses_dp4a(self) -> bool:
+        """Whether `multiply_register_tiles` takes its elements four at a time."""
+        are_bytes = all(x.dtype.name in ("int8", "uint8") for x in (self.a, self.b))
+        return are_bytes and self.dtype.kind in "iu" and self.sum_dtype.itemsize == 4
+
 
 def spec_of(p: Problem, gpu: Gpu) -> Spec:
     a, b, out = p.a, p.b, p.out

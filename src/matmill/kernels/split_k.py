@@ -55,7 +55,7 @@ class SplitK:
 @functools.lru_cache(1024)
 def _combine_kernel(spec: Spec, schedule: Schedule) -> tuple[Kernel, int]:
     """With the size of a partial sum. It reads no operand, so one serves every type of those."""
-    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype}
+    constants: dict[str, Constant] = {"A": spec.dtype, "B": spec.dtype, "USE_DP4A": False}
     source = Path(__file__).with_name("combine.cu")
     kernel = make_kernel(source, spec, _COMBINE_THREADS, constants, schedule=schedule)
     return kernel, spec.sum_dtype.itemsize

@@ -186,54 +186,15 @@ INLINE Tile read_lines(const T* matrix, int lane, int lanes, int k) {
   return tile;
 }
 
-// The bytes of one line from `k` to `k + 3`.
-template <class T, int LINES, bool ALONG_K, int WIDTH>
-INLINE uint32 four_bytes(const InterleavedTile<T, LINES, DEPTH, ALONG_K, WIDTH>& lines, int line,
-                         int k) {
-  if constexpr (WIDTH < 4) {
-    Vector<T, 4> bytes = {};
-    UNROLL
-    for (int i = 0; i < 4; ++i) bytes.set(i, lines.at(line, k + i));
-    return bytes.words[0];
-  } else if constexpr (ALONG_K) {
-    return lines.runs[line].vectors[0][k / WIDTH].words[k % WIDTH / 4];
-  } else {
-    uint32 words[4];
-    UNROLL
-    for (int i = 0; i < 4; ++i)
-      words[i] = lines.runs[line / WIDTH].vectors[k + i][0].words[line % WIDTH / 4];
-    return gather_bytes(words, line % 4);
-  }
-}
-
-// Bytes may be multiplied four at a time, by dp4a. K has `left` more, and the rest count as zero.
-template <class Total>
-INLINE void multiply_lines(Total (&acc)[THREAD_M][THREAD_N], const Rows& x, const Cols& y,
-                           int left) {
-  if constexpr (USE_DP4A) {
-    UNROLL
-    for (int k = 0; k < DEPTH; k += 4) {
-      const uint32 kept = ~0u >> 8 * larger(0, k + 4 - left);
-      UNROLL
-      for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
-        Total& sum = acc[i / THREAD_N][i % THREAD_N];
-        sum = dp4a<is_signed<A>, is_signed<B>>(four_bytes(x, i / THREAD_N, k),
-                                               four_bytes(y, i % THREAD_N, k) & kept, sum);
-      }
-    }
-  } else {
-    multiply_register_tiles<DEPTH>(acc, x, y);
-  }
-}
-
 INLINE void compute_register_tile(const Call& call, const A* a, const B* b, Out* out, int lane_m,
                                   int lane_n) {
   asm volatile("" ::: "memory");  // Or a whole shared operand would be hoisted into registers.
   Accumulator acc[THREAD_M][THREAD_N] = {};
 #pragma unroll 48 / DEPTH
   for (int k = 0; k < K; k += DEPTH)
-    multiply_lines(acc, read_lines<Rows, A_ALONG_K, A_LINE_PITCH>(a, lane_m, THREADS_M, k),
-                   read_lines<Cols, B_ALONG_K, B_LINE_PITCH>(b, lane_n, THREADS_N, k), K - k);
+    multiply_register_tiles<DEPTH>(
+        acc, read_lines<Rows, A_ALONG_K, A_LINE_PITCH>(a, lane_m, THREADS_M, k),
+        read_lines<Cols, B_ALONG_K, B_LINE_PITCH>(b, lane_n, THREADS_N, k), K - k);
 
   UNROLL
   for (int i = 0; i < THREAD_M; ++i) {

@@ -60,11 +60,9 @@ class Block:
 
     @functools.cached_property
     def by_fours(self) -> bool:
-        """Whether bytes are multiplied four at a time."""
-        p = self.spec
-        are_bytes = all(x.dtype.name in ("int8", "uint8") for x in (p.a, p.b))
+        """Whether bytes are read four at a time."""
         in_words = self.sizes[2] % 4 == 0 or any(x.realigned for x in self.stagings)
-        return are_bytes and p.dtype.kind in "iu" and p.sum_dtype.itemsize == 4 and in_words
+        return self.spec.uses_dp4a and in_words
 
     @property
     def k(self) -> int:
@@ -166,7 +164,7 @@ class Block:
         constants: dict[str, Constant] = dict(zip("MNK", self.sizes, strict=True))
         constants["DEPTH"] = self.depth
         constants |= {"THREAD_M": self.rows, "THREAD_N": self.cols, "GROUP": self.group}
-        constants |= {"CROSSES_AXES": self.stagings[0].x.crosses_axes, "USE_DP4A": self.by_fours}
+        constants["CROSSES_AXES"] = self.stagings[0].x.crosses_axes
         constants["OUT_RUN"] = self.stagings[2].read_width(self.run)
         constants["BLOCKS_PER_SM"] = self.blocks_per_sm
         for name, along, width in zip("AB", self.along_k, self.widths, strict=True):

@@ -21,12 +21,7 @@ struct alignas(smaller<int>(N * sizeof(T), 16)) Vector {
 
   INLINE T operator[](int i) const {
     if constexpr (sizeof(T) >= 4) return words[i];
-    else {
-      uint32 word = words[i / PER_WORD];
-      // NVRTC would feed a pair of bytes to dp2a as one 16-bit factor. This hides the word's width.
-      if constexpr (sizeof(T) == 1 && N == 2) asm("" : "+r"(word));
-      return bit_cast<T>(Unsigned<sizeof(T)>(word >> i % PER_WORD * BITS));
-    }
+    else return bit_cast<T>(Unsigned<sizeof(T)>(words[i / PER_WORD] >> i % PER_WORD * BITS));
   }
 
   // Call this at most once for each element, on a vector that began as zeros.
