@@ -19,6 +19,7 @@ Nest: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of axes t
 
 VECTOR_BYTES = 16  # The widest load that a GPU thread has; finer alignment changes no plan.
 SECTOR_BYTES = 32  # The least that a GPU reads or writes.
+CACHE_LINE_BYTES = 128
 ALWAYS_ALLOWED_SCRATCH = 64 << 20
 MOST_SCRATCH = 4 << 30
 _SIGNATURE = "(n?,k),(k,m?)->(n?,m?)"

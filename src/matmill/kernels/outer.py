@@ -18,7 +18,7 @@ from matmill.kernels.costs import (
 from matmill.kernels.launches import MOST_BLOCKS, make_kernel, problem_struct
 from matmill.kernels.spec import Sizes, Spec
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
-from matmill.problem import SECTOR_BYTES, VECTOR_BYTES, Problem, ceil_div
+from matmill.problem import CACHE_LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Problem, ceil_div
 from matmill.runtime.program import Kernel, Launch, int64s
 from matmill.strategy import Program, UnsuitableError
 
@@ -81,12 +81,16 @@ class _Variant(Variant):
         self._spec, self._k, self._width, self._straddles = spec, k, width, straddles
         gpu, rates = spec.gpu, spec.gpu.rates
         term = rates.outer_straddling_term_clocks if straddles else rates.outer_term_clocks
-        multiply = term / width + 1 / multiplies_per_clock(spec.sum_dtype, gpu)
+        # Few rows longer than a sector can be in flight, so a wider run does not repay their loads.
+        is_long = k * spec.a.dtype.itemsize > SECTOR_BYTES and spec.dtype.kind != "c"
+        multiply = term if is_long else term / width
+        multiply += 1 / (multiplies_per_clock(spec.sum_dtype, gpu) * (4 if spec.uses_dp4a else 1))
         multiply *= 1 + (straddles and has_short_rows)  # Most warps then multiply two rows.
         multiply += rates.outer_bool_clocks * (spec.dtype.kind == "b")
         # A thread finds its place and loads its own columns of B, which only many laps repay.
-        load = rates.outer_gather_clocks if spec.b.by_rows else rates.outer_load_clocks
-        multiply += load / laps
+        are_a_line_apart = spec.b.by_rows and width * k * spec.b.dtype.itemsize == CACHE_LINE_BYTES
+        conflicts = are_a_line_apart and not has_short_rows
+        multiply += (rates.outer_load_clocks + rates.outer_gather_clocks * conflicts) / laps
         result = (rates.outer_result_clocks + rates.outer_thread_clocks / laps) / width
         traffic = Traffic.of(spec, rates.outer_traffic)
         traffic.a *= rates.outer_read_traffic

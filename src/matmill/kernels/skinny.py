@@ -18,13 +18,12 @@ from matmill.kernels.skinny_threads import THREADS, ThreadLayout, shape_class
 from matmill.kernels.spec import Layout, Sizes, Spec
 from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
-from matmill.problem import Problem, ceil_div
+from matmill.problem import CACHE_LINE_BYTES, Problem, ceil_div
 from matmill.runtime.program import Constant, Kernel, Launch, int64s
 from matmill.strategy import Program, UnsuitableError
 
 _LONGEST_CHAIN = 1024  # Additions by one thread; a longer chain of floats would drift.
 _PARTIAL_BYTES = 4 << 20
-_CACHE_LINE = 128
 
 
 @dataclass(frozen=True)
@@ -147,12 +146,12 @@ def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: in
     def cache_lines(x: Layout, rows: str, cols: str) -> float:
         """That one access by a warp touches, were the array dense."""
         inner, outer = (cols, rows) if x.by_rows else (rows, cols)
-        size = _CACHE_LINE if x.is_scattered else x.dtype.itemsize
+        size = CACHE_LINE_BYTES if x.is_scattered else x.dtype.itemsize
         lines, stride = 1.0, size
         for axis, length in ((inner, sizes[inner]), (outer, sizes[outer]), ("batch", 1)):
             abreast, step = t.lanes_in_a_warp(axis), apart.get(axis, 1) * stride
             lines, stride = (
-                min(lines * abreast, max(lines, abreast * step / _CACHE_LINE)),
+                min(lines * abreast, max(lines, abreast * step / CACHE_LINE_BYTES)),
                 stride * length,
             )
         return lines

@@ -80,7 +80,7 @@ class Rates:
     outer_term_clocks: float = 0.0655  # Loading A, for each term of a thread's results.
     outer_straddling_term_clocks: float = 0.161
     outer_load_clocks: float = 0.191  # Loading an element of B.
-    outer_gather_clocks: float = 0.241  # The same, where B lies along K.
+    outer_gather_clocks: float = 0.7  # More, where lanes load a line apart, and so from one bank.
     outer_bool_clocks: float = 0.0632
     outer_thread_clocks: float = 0.853
     outer_result_clocks: float = 0.0872
