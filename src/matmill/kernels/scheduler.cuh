@@ -113,12 +113,14 @@ struct TileScheduler {
                        IN_SQUARE = DOWN_SQUARE * (SQUARE * PARTS / COLS);
 
   // Tiles in flight together should share rows and columns in the L2 cache. So they go down a band
-  // of BAND tiles, and then across.
+  // of tiles, and then across. A single wave walks K in step, and the cache answers neighbouring
+  // SMs' requests for a line as one. There a low band lets more of them share a tile of A.
   static INLINE void rasterise(uint32 tile, uint32 down, uint32 across, int& row, int& col) {
-    constexpr uint32 BAND = 2048 / ROWS;
-    uint32 in_band = take(tile, BAND * across);
-    const uint32 top = tile * BAND;
-    row = top + take(in_band, smaller(BAND, down - top)), col = in_band;
+    constexpr uint32 WAVE = 144;  // A whole Hopper chip's SMs.
+    const uint32 band = down * across <= WAVE ? 4 : 2048 / ROWS;
+    uint32 in_band = take(tile, band * across);
+    const uint32 top = tile * band;
+    row = top + take(in_band, smaller(band, down - top)), col = in_band;
   }
 
   // The triangle is made of squares. Going round a circle, each meets the half that follows it.

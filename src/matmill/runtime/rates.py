@@ -124,7 +124,7 @@ class Rates:
     wgmma_cluster_latency: float = 175
     wgmma_l2_traffic: float = 0.796
     wgmma_straddling_traffic: float = 1.19  # For a step that lies in two cache lines.
-    wgmma_in_step_traffic: float = 0.7  # The cache answers requests for the same line as one.
+    wgmma_in_step_traffic: float = 0.65  # The cache answers requests for the same line as one.
     wgmma_pair_clocks: float = 899
     wgmma_store_bytes_per_clock: float = 13.3
     wgmma_ragged_clocks: float = 22.3  # For the two ends of a run that starts inside a sector.

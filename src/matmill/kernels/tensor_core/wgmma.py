@@ -39,6 +39,8 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _STORE_ROWS = 16  # In one TMA store.
 _MOST_STAGES = 8
 _FEW_TILES = 64  # With no more, a cluster may serve better to split K.
+# So many blocks in step load faster with no cluster: the cache does not merge multicast loads.
+_FULL_WAVE = range(112, 133)
 
 
 @dataclass(frozen=True)
@@ -85,21 +87,25 @@ class _Family(Family):
     def variants(self, sizes: Sizes) -> list[Variant]:
         check_sizes(sizes)
         spec, settings, variants = self._spec, self._settings, list[Variant]()
-        clusters_for = (
-            _clusters_for_groups if spec.schedule == Schedule.ROW_GROUPS else _clusters_for
-        )
         # Were the operands dense, would their lines start inside a cache line?
         straddles = tuple(
             (sizes.k if x.by_rows else lines) * x.dtype.itemsize % STEP_BYTES > 0
             for x, lines in ((spec.a, sizes.m), (spec.b, sizes.n))
         )
         for scheme in schemes_for(spec, sizes, settings.residues):
-            m, n = sizes.m, sizes.n * scheme.parts
+            m, n, in_place = sizes.m, sizes.n * scheme.parts, self._packer(scheme).in_place
+            # A packed operand's lines never do, and equal variants should be made only once.
+            straddling = straddles[0] and in_place[0], straddles[1] and in_place[1]
             for tile in (
                 [settings.tile] if settings.tile else _tiles_for(m, n, sizes.matrices, spec)
             ):
-                clusters = [settings.cluster] if settings.cluster else clusters_for(tile, m, n)
-                variants += (self._variant(scheme, tile, x, straddles) for x in clusters)
+                if settings.cluster:
+                    clusters = [settings.cluster]
+                elif spec.schedule == Schedule.ROW_GROUPS:
+                    clusters = _clusters_for_groups(tile, n)
+                else:
+                    clusters = _clusters_for(tile, m, n, all(in_place))
+                variants += (self._variant(scheme, tile, x, straddling) for x in clusters)
         return variants
 
     def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair, straddles: Pair) -> Variant:
@@ -124,7 +130,7 @@ def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
     ]
 
 
-def _clusters_for(tile: Pair, m: int, n: int) -> list[Pair]:
+def _clusters_for(tile: Pair, m: int, n: int, in_place: bool) -> list[Pair]:
     """One repays its waiting only with large tiles, and with few blocks left without work."""
     down, across = -(-m // tile[0]), -(-n // tile[1])
     idle_down, idle_across = down % 2 / down, across % 2 / across
@@ -132,11 +138,12 @@ def _clusters_for(tile: Pair, m: int, n: int) -> list[Pair]:
         return [(1, 1)]
     if tile[1] < 128:
         return [(1, 1), (1, 2)] if down > 1 and not idle_across else [(1, 1)]
-    may_split = tile[1] == 128 and down * across <= _FEW_TILES
-    return [(2, 1) if idle_down <= idle_across else (1, 2), *[(1, 1)] * may_split]
+    tiles = down * across
+    may_go_alone = tile[1] == 128 and (tiles <= _FEW_TILES or (in_place and tiles in _FULL_WAVE))
+    return [(2, 1) if idle_down <= idle_across else (1, 2), *[(1, 1)] * may_go_alone]
 
 
-def _clusters_for_groups(tile: Pair, m: int, n: int) -> list[Pair]:
+def _clusters_for_groups(tile: Pair, n: int) -> list[Pair]:
     """Blocks above each other would seldom both have rows of one group."""
     return [(1, 1), (1, 2)] if tile[0] == 128 and -(-n // tile[1]) % 2 == 0 else [(1, 1)]
 
@@ -187,10 +194,7 @@ class _Variant(PackedVariant):
         strip = min(cols, scheme.parts * self._strip_bytes // stored)
         storing += self._by_sectors * rates.wgmma_ragged_clocks / strip
         line = products * STEP_BYTES * rates.wgmma_l2_traffic
-        a_line, b_line = (
-            line * (rates.wgmma_straddling_traffic if x and here else 1)
-            for x, here in zip(straddles, packer.in_place, strict=True)
-        )
+        a_line, b_line = (line * (rates.wgmma_straddling_traffic if x else 1) for x in straddles)
         keeps_step = down == across and not (packer.launches or any(straddles))
         pairs = (products - 1) * rates.wgmma_pair_clocks
         # Blocks that multicast are in a cluster already, and wider sums would spill.
