@@ -16,6 +16,7 @@ from matmill.api import MatmulOptions, matmul, single_out
 from matmill.arrays import as_dtype
 from matmill.arrays.copies import can_assign, sum_or_copy
 from matmill.arrays.meaning import in_subclass
+from matmill.arrays.misaligned import realigned
 from matmill.arrays.operations import (
     as_array,
     dtype_of,
@@ -198,7 +199,7 @@ def _copied(a: Any, out: Any, options: MatmulOptions) -> Any:
     if is_scaled or is_integer(dtype) or not (out is None or can_assign(out, a)):
         return _times_one(a, False, out, options)
     with on_stream(a, options.get("stream")):
-        copy = sum_or_copy(a, (), dtype)
+        copy = sum_or_copy(realigned(a), (), dtype)
         _times_one(a, False, out, options)  # For its checks of the options and of out.
         if out is not None:
             out[...] = copy

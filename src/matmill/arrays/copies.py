@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from matmill.arrays import foreign
+from matmill.arrays.misaligned import is_misaligned
 from matmill.arrays.operations import dtype_of, is_dask, is_tensor, strides_of, transpose
 from matmill.dtypes import DType, is_device_dtype
 
@@ -80,7 +81,7 @@ def can_assign(out: Any, x: Any) -> bool:
             (x.requires_grad or out.requires_grad) and sys.modules["torch"].is_grad_enabled()
         )
     else:
-        is_alike = type(out) is type(x)
+        is_alike = type(out) is type(x) and not is_misaligned(out)
     if not is_alike or (strides := strides_of(out)) is None:
         return False
     is_broadcast = any(n > 1 and not step for n, step in zip(out.shape, strides, strict=True))

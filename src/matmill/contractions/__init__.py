@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from matmill.api import MatmulOptions, single_out, split_options
+from matmill.arrays.misaligned import copy_bytes, is_misaligned, realigned
 from matmill.arrays.operations import as_array, is_known, on_stream, shape_of, takes_stream
 from matmill.contractions import subscripts as parsing
 from matmill.contractions.evaluation import evaluate
@@ -88,6 +89,9 @@ def contract(
         check_meaning(array)
     if out is not None and (isinstance(out, np.generic) or not hasattr(out, "shape")):
         raise TypeError(f"return arrays must be of ArrayType, and out is a {type(out).__name__}")
+    if is_misaligned(out):
+        return copy_bytes(contract(text, arrays, realigned(out), optimize, scalars, options), out)
+    arrays = list(map(realigned, arrays))
     shapes = tuple(map(shape_of, arrays))
     sizes = sum(shapes, ())
     if not isinstance(optimize, tuple) and (options.is_invariant or not is_known(sizes)):
