@@ -354,12 +354,14 @@ def assert_product(result, a, b, out=None, *, dtype=None, alpha=1, beta=0):
         expected, error = sum(terms), abs(alpha) * error
         if alpha != 1 or beta:
             error = error + 4 * min(_eps(result.dtype), _eps(np.float32)) * sum(map(abs, terms))
+        farthest = np.asarray(expected + np.sign(expected) * error).astype(result.dtype)
         error = error + _rounding(abs(expected) + error, result.dtype)
         got, rounded = _widened(result), _widened(np.asarray(expected).astype(result.dtype))
         right = np.isfinite(expected) & (abs(got - expected) <= error)
         if got.dtype.kind == "c":  # An infinite real part leaves the other to its own rounding.
             is_near = abs(got.imag - np.imag(expected)) <= 4 * _eps("f") * abs(np.imag(expected))
             right |= np.isinf(got.real) & (got.real == rounded.real) & is_near
+        right |= np.isinf(got) & (got == _widened(farthest))  # An allowed error may overflow.
         right |= (got == rounded) | (np.isnan(got) & np.isnan(expected))
     if not right.all():
         at = tuple(np.argwhere(~right)[0].tolist())

@@ -50,3 +50,11 @@ def test_the_bound_does_not_let_tf32_pass_for_float32():
     x, y = ((z.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32) for z in (a, b))
     with pytest.raises(AssertionError, match="elements are wrong"):
         assert_product(x @ y, a, b)
+
+
+def test_only_an_allowed_error_may_overflow():
+    a, infinity = np.ones((1, 1), np.uint16), np.full((1, 1), np.inf, np.float16)
+    old = np.full((1, 1), -0.001, np.float16)
+    assert_product(infinity, a, a * 65520, old, beta=1)  # float32 rounds the sum to 65520.
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        assert_product(infinity, a, a * 65519, old, beta=1)

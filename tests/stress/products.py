@@ -151,6 +151,8 @@ class Trial:
             for where, values in parts:
                 _assert_right(result[where], values, options)
             if self._is_mirrored():
+                # NumPy takes bfloat16's NaNs to differ.
+                result = result.astype(np.float32) if result.dtype in HALVES else result
                 np.testing.assert_array_equal(result, self._function.operands(result, None)[1])
 
     def _meaning(self, a, b, out):

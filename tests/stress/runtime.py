@@ -14,6 +14,7 @@ import numpy as np
 from support import STAGED, assert_product, random_values, to_numpy
 
 import matmill
+from matmill.planner import pick
 from matmill.run.jobs import job_for
 from matmill.runtime.cuda import open_gpu
 from matmill.strategies import General, Mma, Streams, Wgmma
@@ -101,7 +102,14 @@ def _naming(what):
 
 def _usage(place):
     """Each measure, and by how much it may grow. The card's own count has other processes in it."""
-    job_for.cache_clear()
+    # These caches are bounded, but shapes share their entries, so they are not yet full.
+    filling = [job_for, pick]
+    if place.device == "cuda":
+        launcher, cublas = open_gpu(0)._launcher, open_gpu(0)._cublas
+        filling += [launcher._encoded, launcher._prepared, cublas._prepared]
+    for cache in filling:
+        assert cache.cache_info().maxsize < _SHAPES // 2
+        cache.cache_clear()
     gc.collect()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     usage = {
