@@ -15,7 +15,14 @@ import numpy as np
 
 from matmill.arrays import foreign
 from matmill.arrays.misaligned import is_misaligned
-from matmill.arrays.operations import dtype_of, is_dask, is_tensor, strides_of, transpose
+from matmill.arrays.operations import (
+    dtype_of,
+    is_broadcast,
+    is_dask,
+    is_tensor,
+    strides_of,
+    transpose,
+)
 from matmill.dtypes import DType, is_device_dtype
 
 
@@ -82,7 +89,6 @@ def can_assign(out: Any, x: Any) -> bool:
         )
     else:
         is_alike = type(out) is type(x) and not is_misaligned(out)
-    if not is_alike or (strides := strides_of(out)) is None:
+    if not is_alike or strides_of(out) is None:
         return False
-    is_broadcast = any(n > 1 and not step for n, step in zip(out.shape, strides, strict=True))
-    return out.device == x.device and not is_broadcast
+    return out.device == x.device and not is_broadcast(out)

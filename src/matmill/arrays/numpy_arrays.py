@@ -66,7 +66,10 @@ class NumPyLibrary(Library):
             return dense
         stored = without_repeats(dense) if dense.size else dense
         copy = stored.astype(dense.dtype.newbyteorder("="))
-        return copy if copy.shape == dense.shape else np.broadcast_to(copy, dense.shape)
+        if copy.shape != dense.shape:
+            copy = np.broadcast_to(copy, dense.shape)
+            copy.flags.writeable = True  # So that as `out`, it is refused for what it is.
+        return copy
 
     def written(self, out: Any, target: Any) -> None:
         if target is not out and not np.may_share_memory(out, target):

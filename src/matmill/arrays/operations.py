@@ -68,6 +68,12 @@ def strides_of(x: Any) -> Shape | None:
     return strides if isinstance(strides, tuple) and is_known(strides) else None
 
 
+def is_broadcast(x: Any) -> bool:
+    """Whether it is seen to hold an element in several places."""
+    axes = zip(x.shape, strides_of(x) or (), strict=False)
+    return any(not stride and size > 1 for size, stride in axes) and 0 not in x.shape
+
+
 def is_known(sizes: Iterable[Any]) -> bool:
     """Whether none is a symbol. Those cannot be hashed, and comparing them would fix them."""
     return set(map(type, sizes)) <= _INT

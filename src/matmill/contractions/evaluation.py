@@ -13,6 +13,7 @@ from matmill.arrays.copies import can_assign, has_accurate_sum, sum_or_copy
 from matmill.arrays.operations import (
     diagonal,
     dtype_of,
+    is_broadcast,
     is_known,
     ones,
     reshape,
@@ -25,7 +26,7 @@ from matmill.contractions.subscripts import Input, Path
 from matmill.dtypes import HALVES, DType, common_dtype, is_integer
 from matmill.options import Options, Scalars, with_scaling
 from matmill.problem import ArraySpec
-from matmill.run.job import make_request
+from matmill.run.job import broadcast_out, make_request
 from matmill.run.nested import multiply_nested
 from matmill.run.overflow import overflow_error
 
@@ -64,6 +65,8 @@ def evaluate(
 ) -> Any:
     if out is not None and tuple(out.shape) != path.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, and the result has shape {path.shape}")
+    if out is not None and is_broadcast(out):  # A reshaped copy would hide that from the product.
+        raise broadcast_out()
     dtype, inner, last, may_split = _arithmetic(
         tuple(map(dtype_of, operands)), None if out is None else dtype_of(out), options
     )

@@ -98,6 +98,10 @@ def _packed(scalars: tuple[Any, Any], dtype: DType) -> bytes:
     return b"".join([as_scalar(value, dtype).tobytes().ljust(16, b"\0") for value in scalars])
 
 
+def broadcast_out() -> ValueError:
+    return ValueError("out is a broadcast view, whose elements share memory: pass a copy")
+
+
 def make_request(a: ArraySpec, b: ArraySpec, out: ArraySpec | None, options: Options) -> Request:
     """Raises NumPy's errors for shapes and types that do not fit."""
     dtype, is_checked, allows_tf32 = _arithmetic(
@@ -107,7 +111,7 @@ def make_request(a: ArraySpec, b: ArraySpec, out: ArraySpec | None, options: Opt
     if out is None:
         out = ArraySpec.dense(shape, dtype)
     elif 0 in out.strides and out.nbytes and any(stride == 0 for _, stride in out.axes):
-        raise ValueError("out is a broadcast view, whose elements share memory: pass a copy")
+        raise broadcast_out()
     is_ordinary = not (
         a.is_conjugated or b.is_conjugated or options.is_gram or options.is_invariant
     )
