@@ -1,12 +1,15 @@
 """The kernel cache is disposable: whatever is wrong with it, the product is right."""
 
 import os
+import threading
+import time
 
 import numpy as np
 import pytest
 from support import EMULATOR, STAGED, on, output_of, python_process
 
 from matmill import DeviceError
+from matmill.bench.timing import QUICK, Contender
 from matmill.runtime import cache
 from matmill.runtime.emulator import open_emulator
 from matmill.runtime.program import CALL, Kernel, Launch
@@ -166,6 +169,20 @@ def test_spare_cores_compile_likely_kernels_and_no_call_waits_for_them(nvrtc, ke
     """)
     assert output_of(process).split() == ["1"]
     assert len(list(folder.iterdir())) == 3  # Of three spare cores, one had the broken kernel.
+
+
+def test_timing_waits_for_the_kernels_that_are_compiled_ahead(nvrtc, kernel, monkeypatch):
+    needed, likely = (Kernel(kernel.source, (("N", n),)) for n in range(2))
+    compiled = []
+
+    def slowly(kernel, architecture):
+        time.sleep(0.2 * (kernel == likely))
+        compiled.append(kernel)
+
+    monkeypatch.setattr(nvrtc, "cubin", slowly)
+    monkeypatch.setattr(nvrtc, "_spare_cores", lambda: threading.Semaphore(1))
+    Contender(lambda: compiled or nvrtc.cubins([needed], "sm_80", [likely])).go_on(QUICK)
+    assert likely in compiled
 
 
 def test_a_likely_kernel_is_looked_for_once(nvrtc, kernel, monkeypatch):

@@ -11,6 +11,8 @@ from functools import partial
 from time import perf_counter, sleep
 from typing import Any, TypeAlias
 
+from matmill.runtime.cuda import finish_compiling_ahead
+
 _VERY_SLOW_SECONDS = 2.0  # A call this long is timed once.
 _FINEST_TICK = 1e-6
 FAR_BEHIND = 3  # A peer this many times slower than another is not worth timing well.
@@ -84,6 +86,7 @@ class Contender:
     def _warm_up(self, pace: Pace) -> None:
         # Compiling and loading end before the call returns, so the wait is the device's own time.
         waited = by_the_wall(partial(self._wait, self._call()))
+        finish_compiling_ahead()
         self.quickest = waited if waited > _VERY_SLOW_SECONDS else self._burst(1)
         if self.quickest >= pace.burst_seconds:
             self._samples.append(self.quickest)

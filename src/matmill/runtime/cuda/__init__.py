@@ -12,9 +12,17 @@ from matmill.runtime.cuda.installation import how_to_install
 if TYPE_CHECKING:
     from matmill.runtime.cuda.device import CudaDevice
 
+COMPILING_AHEAD = "matmill compiles ahead"  # The name of the threads that do.
+
 _opened: dict[int, CudaDevice] = {}
 _opening = threading.Lock()
 _forked_after_start = False
+
+
+def finish_compiling_ahead() -> None:
+    """For timing: while NVRTC works, any library's calls may take twice as long."""
+    while ahead := [x for x in threading.enumerate() if x.name == COMPILING_AHEAD and x.is_alive()]:
+        ahead[0].join()
 
 
 def open_gpu(index: int) -> CudaDevice:

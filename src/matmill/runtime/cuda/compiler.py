@@ -18,6 +18,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from matmill.errors import DeviceError
 from matmill.runtime.cache import cached, is_cached
 from matmill.runtime.cpu import in_parallel, this_cpu
+from matmill.runtime.cuda import COMPILING_AHEAD
 from matmill.runtime.cuda.installation import check_driver, check_nvrtc, how_to_install
 from matmill.runtime.program import Kernel
 from matmill.runtime.source import translation_unit
@@ -67,7 +68,7 @@ def cubins(kernels: Sequence[Kernel], architecture: str, likely: Iterable[Kernel
     if not all(is_cached(recipe(x, architecture)) for x in kernels):
         wanted = (x for x in likely if x not in kernels)
         with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more threads.
-            threading.Thread(target=_compile_ahead, args=(wanted, architecture)).start()
+            threading.Thread(None, _compile_ahead, COMPILING_AHEAD, (wanted, architecture)).start()
     return in_parallel(lambda kernel: cubin(kernel, architecture), kernels)
 
 
@@ -87,7 +88,7 @@ def _compile_ahead(kernels: Iterable[Kernel], architecture: str) -> None:
         if not _spare_cores().acquire(blocking=False):
             return
         with contextlib.suppress(RuntimeError):
-            threading.Thread(target=compile_one, args=(kernel,)).start()
+            threading.Thread(None, compile_one, COMPILING_AHEAD, (kernel,)).start()
 
 
 @functools.cache
