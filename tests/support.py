@@ -324,7 +324,7 @@ def product_dtype(a, b, dtype=None):
     return np.matmul(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
 
 
-def assert_product(result, a, b, out=None, *, dtype=None, alpha=1, beta=0):
+def assert_product(result, a, b, out=None, *, dtype=None, alpha=1, beta=0, epsilons=16):
     """Integers exactly; floats within the contract's bound. `out` is as it was before the call."""
     dtype = product_dtype(a, b, dtype)
     assert result.shape == (product_shape(a, b) if out is None else out.shape)
@@ -346,7 +346,7 @@ def assert_product(result, a, b, out=None, *, dtype=None, alpha=1, beta=0):
         else:
             a, b = _widened(a), _widened(b)
             product = a @ b
-            error = 16 * min(_eps(dtype), _eps(np.float32)) * (abs(a) @ abs(b))
+            error = epsilons * min(_eps(dtype), _eps(np.float32)) * (abs(a) @ abs(b))
             if result.dtype != dtype:
                 error = error + _rounding(product, dtype)
         terms = [product if alpha == 1 else alpha * product]

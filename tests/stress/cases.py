@@ -184,7 +184,7 @@ def _draw_product(rng, function, types, is_automatic):
     result, options = product_dtype(np.empty(0, a), np.empty(0, b)), {}
     if rng.random() < 0.15:
         result = options["dtype"] = _draw_cast(rng, result, "safe")
-    elif function in (functions.Einsum, functions.Tensordot):  # There a wider `out` widens it.
+    elif issubclass(function, functions.Einsum | functions.Tensordot):  # A wider `out` widens it.
         options["dtype"] = result
     if is_automatic and rng.random() < 0.2:
         options |= rng.choice(({"batch_invariant": True}, {"memory_limit": "256KiB"}))

@@ -50,14 +50,19 @@ class Hermitian(Gram):
 class Einsum(Matmul):
     axes = ("mk kn", "cmk ckn", "cmk kn", "21mk ckn")
 
-    def __init__(self, rng):
-        self._is_swapped = rng.random() < 0.5
+    def arguments(self, a, b):
+        return "...mk,...kn->...mn", a, b
 
     def call(self, target, a, b, out, **options):
-        text, arrays = "...mk,...kn->...mn", (a, b)
-        if self._is_swapped:
-            text, arrays = "...nk,...mk->...mn", (b.swapaxes(-1, -2), a)
-        return target.call(matmill.einsum, text, *arrays, out=out, casting="same_kind", **options)
+        arguments = self.arguments(a, b)
+        return target.call(matmill.einsum, *arguments, out=out, casting="same_kind", **options)
+
+
+class SwappedEinsum(Einsum):
+    """A family of its own, since a strategy may take only one order of the operands."""
+
+    def arguments(self, a, b):
+        return "...nk,...mk->...mn", b.swapaxes(-1, -2), a
 
 
 class Tensordot(Matmul):
@@ -114,4 +119,4 @@ class MultiDot(Matmul):
 
 #: Their plans show all their kernels, and any strategy takes them.
 PLANNED = (Matmul, Gram, Hermitian)
-OTHERS = (Each, Einsum, Tensordot, Grouped, Square, MultiDot)
+OTHERS = (Each, Einsum, SwappedEinsum, Tensordot, Grouped, Square, MultiDot)

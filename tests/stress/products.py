@@ -149,7 +149,7 @@ class Trial:
             result = out.read() if out else to_numpy(made)
             assert sum(result[where].size for where, _ in parts) == result.size
             for where, values in parts:
-                _assert_right(result[where], values, options)
+                _assert_right(result[where], values, options, self._epsilons(values[0]))
             if self._is_mirrored():
                 # NumPy takes bfloat16's NaNs to differ.
                 result = result.astype(np.float32) if result.dtype in HALVES else result
@@ -159,6 +159,11 @@ class Trial:
         parts = self._function.meaning(*self._conjugated(a, b))
         return [(where, (x, y, out if out is None else out[where])) for where, x, y in parts]
 
+    def _epsilons(self, a):
+        """A classic strategy's single chain drifts on a Gram product's sums of squares."""
+        is_classic = isinstance(self._target.strategy, ClassicStrategy)
+        return max(16, a.shape[-1] / 2) if is_classic and isinstance(self._function, Gram) else 16
+
     def _is_mirrored(self):
         options, strategy = self._product.options, self._target.strategy
         is_plain = "beta" not in options and "batch_invariant" not in options
@@ -166,13 +171,13 @@ class Trial:
         return isinstance(self._function, Gram) and is_plain
 
 
-def _assert_right(result, values, options):
+def _assert_right(result, values, options, epsilons):
     if "modulus" in options or "overflow" in options:
         assert result.dtype == _stored_dtype(*values, options)
         np.testing.assert_array_equal(result.astype(object), _true_value(*values, options))
     else:
         known = {key: options[key] for key in ("dtype", "alpha", "beta") if key in options}
-        assert_product(result, *values, **known)
+        assert_product(result, *values, **known, epsilons=epsilons)
 
 
 def _stored_dtype(a, b, out, options):
