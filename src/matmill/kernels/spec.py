@@ -102,7 +102,7 @@ class Spec(NamedTuple):
     @property
     def uses_dp4a(self) -> bool:
         """Whether `multiply_register_tiles` takes its elements four at a time."""
-        are_bytes = all(x.dtype.name in ("int8", "uint8") for x in (self.a, self.b))
+        are_bytes = all(x.dtype.char in "bB" for x in (self.a, self.b))
         return are_bytes and self.dtype.kind in "iu" and self.sum_dtype.itemsize == 4
 
 
