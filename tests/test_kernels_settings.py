@@ -125,6 +125,29 @@ def test_wgmma_adds_splits_in_a_cluster(target, dtype, strategy):
 
 
 @kernels
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16"])
+@pytest.mark.parametrize(
+    ("cluster", "splits"),
+    [((1, 1), 1), ((1, 1), 5), ((1, 1), 9), ((2, 1), 1), ((1, 2), 2)],
+    ids=str,
+)
+def test_wgmma_on_96_columns(target, dtype, cluster, splits):
+    """They are no whole number of TMA's boxes, of either halves or bytes."""
+    a, b = random_values((2, 135, 1152), dtype), random_values((1152, 208), dtype, 1)
+    target, b = target.using(Wgmma((128, 96), cluster, splits)), laid_out(b, "columns")
+    target.check(a, b)
+    if splits == 1 and dtype != "bool":
+        target.check(a, b, random_values((2, 135, 208), dtype, 2), alpha=2, beta=-3)
+        target.check(a, b, dtype="int32" if dtype == "int8" else "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64", "int32"])
+def test_96_columns_refuse_what_they_cannot_load_or_store(dtype):
+    with pytest.raises(ValueError, match="96 columns need"):
+        choose_for_gpu(dense_problem((256, 256), (256, 256), dtype), H100, Wgmma((128, 96)))
+
+
+@kernels
 @pytest.mark.parametrize("strategy", [General(16, 5), Skinny(3)], ids=str)
 def test_a_cluster_adds_sums_that_are_not_yet_reduced(target, strategy):
     a, b = random_operands(5, 3001, 18, "int64")

@@ -106,5 +106,5 @@ def test_cublas_gets_a_transformer_layer_only_where_it_is_not_behind():
     assert choice(16, 4096, 1024) == "wgmma"  # Calling cuBLAS would take longer than this does.
     assert choice(192, 4096, 4096) == "wgmma"  # In 14 µs, to its 17.
     assert choice(192, 14336, 4096) == "cublas"  # A tie, at 52 µs.
-    assert choice(1536, 4096, 1024) == "cublas"  # In 19 µs, to our 24: 96 tiles leave SMs idle.
+    assert choice(1536, 4096, 1024) == "wgmma"  # Tiles 96 wide fill the card.
     assert choice(1024, 4096, 14336) == "cublas"  # In 167 µs, to our 205: a wave is part empty.

@@ -96,6 +96,7 @@ PRODUCTS = [
     _product(Wgmma((128, 256), (1, 2), 1), (129, 72, 264), "bfloat16", "padded padded padded"),
     _product(Wgmma((64, 128), (1, 1), 2), (2, 13, 200, 21), "float16", "odd odd odd", beta=2),
     _product(Wgmma((128, 64), (1, 1), 3), (136, 328, 40), "bfloat16", "rows columns rows"),
+    _product(Wgmma((128, 96), (1, 1), 1), (136, 200, 200), "float16", "rows columns rows"),
     _product(Wgmma((64, 64), (1, 1), 40), (13, 2550, 21), "float16"),
     _product(Wgmma((128, 64), (1, 1), 1), (70, 70, 33), "float32"),
     _product(Wgmma((64, 64), (1, 1), 1), (33, 40, 35), "complex64", "columns rows rows"),

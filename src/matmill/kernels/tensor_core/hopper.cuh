@@ -140,9 +140,10 @@ INLINE void wgmma_wait() {
 #define NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
   "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_64 NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_48 NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_64 NAMES_48 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_128 NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
   "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
@@ -151,6 +152,7 @@ INLINE void wgmma_wait() {
 #define ACC_4(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
 #define ACC_16(i) ACC_4(i), ACC_4(i + 4), ACC_4(i + 8), ACC_4(i + 12)
 #define ACC_32(i) ACC_16(i), ACC_16(i + 16)
+#define ACC_48(i) ACC_32(i), ACC_16(i + 32)
 #define ACC_64(i) ACC_32(i), ACC_32(i + 32)
 #define ACC_128(i) ACC_64(i), ACC_64(i + 64)
 #define WGMMA_OF(cols, count, kind, rest)                                                       \
@@ -159,6 +161,7 @@ INLINE void wgmma_wait() {
                : "l"(a), "l"(b), "n"(int(ACCUMULATE)), "n"(int(A_MN_MAJOR)), "n"(int(B_MN_MAJOR)))
 #define WGMMA(kind, rest)                                                                     \
   if constexpr (N == 32) { WGMMA_OF(64, 32, kind, rest("%32, %33, %34", "%35, %36")); }       \
+  else if constexpr (N == 48) { WGMMA_OF(96, 48, kind, rest("%48, %49, %50", "%51, %52")); }  \
   else if constexpr (N == 64) { WGMMA_OF(128, 64, kind, rest("%64, %65, %66", "%67, %68")); } \
   else { WGMMA_OF(256, 128, kind, rest("%128, %129, %130", "%131, %132")); }
 #define INTEGERS(operands, transposes) operands

@@ -34,13 +34,11 @@ from matmill.strategy import UnsuitableError
 
 Pair = tuple[int, int]
 
-_TILES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
+_TILES = ((128, 256), (128, 128), (128, 96), (128, 64), (64, 128), (64, 64))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _STORE_ROWS = 16  # In one TMA store.
 _MOST_STAGES = 8
 _FEW_TILES = 64  # With no more, a cluster may serve better to split K.
-# So many blocks in step load faster with no cluster: the cache does not merge multicast loads.
-_FULL_WAVE = range(112, 133)
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,8 @@ class Wgmma(TunedStrategy):
     """Integers as 8-bit limbs, bool as bits, and floats in pieces or by residues, on `wgmma`.
 
     Args:
-        tile: A block's rows and columns: (128, 256), (128, 128), (128, 64), (64, 128) or (64, 64).
+        tile: A block's rows and columns: (128, 256), (128, 128), (128, 96), (128, 64), (64, 128)
+            or (64, 64). 96 columns are for real halves, bytes and TF32, where B lies along K.
         cluster: Blocks down and across that share their loads: (1, 1), (2, 1) or (1, 2).
         splits: How many parts K is summed in, at most.
         residues: Whether floats are multiplied by residues.
@@ -93,19 +92,24 @@ class _Family(Family):
             for x, lines in ((spec.a, sizes.m), (spec.b, sizes.n))
         )
         for scheme in schemes_for(spec, sizes, settings.residues):
-            m, n, in_place = sizes.m, sizes.n * scheme.parts, self._packer(scheme).in_place
+            m, n, packer = sizes.m, sizes.n * scheme.parts, self._packer(scheme)
+            in_place = packer.in_place
             # A packed operand's lines never do, and equal variants should be made only once.
             straddling = straddles[0] and in_place[0], straddles[1] and in_place[1]
-            for tile in (
-                [settings.tile] if settings.tile else _tiles_for(m, n, sizes.matrices, spec)
-            ):
+            wave = spec.gpu.multiprocessors // sizes.matrices if all(in_place) else 0
+            tiles = [settings.tile] if settings.tile else _tiles_for(m, n, sizes.matrices, spec)
+            for tile in tiles:
+                if tile[1] == 96 and not _takes_96_columns(packer):
+                    continue
                 if settings.cluster:
                     clusters = [settings.cluster]
                 elif spec.schedule == Schedule.ROW_GROUPS:
                     clusters = _clusters_for_groups(tile, n)
                 else:
-                    clusters = _clusters_for(tile, m, n, all(in_place))
+                    clusters = _clusters_for(tile, m, n, wave)
                 variants += (self._variant(scheme, tile, x, straddling) for x in clusters)
+        if not variants:
+            raise UnsuitableError("96 columns need real halves, bytes or TF32, and B along K")
         return variants
 
     def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair, straddles: Pair) -> Variant:
@@ -122,6 +126,9 @@ def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
     tiles = [(128, 256)] if n > 128 and waves > 0.2 else []
     if waves > 2 and m > 256 and n > 256:
         return [*tiles, (128, 128)]
+    # Tiles 128 wide would leave SMs idle, and 64 need two waves. One row of them waits for memory.
+    if 0.5 < waves <= 0.75 and m > 128:
+        tiles.append((128, 96))
     return [
         *tiles,
         (128, 128),
@@ -130,16 +137,26 @@ def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
     ]
 
 
-def _clusters_for(tile: Pair, m: int, n: int, in_place: bool) -> list[Pair]:
-    """One repays its waiting only with large tiles, and with few blocks left without work."""
+def _takes_96_columns(packer: Packer) -> bool:
+    """Loads across K, squares of a triangle, and wider schemes' stores go by 64 or 128."""
+    spec, scheme = packer.spec, packer.scheme
+    is_plain = scheme.products[1] == scheme.parts == 1 and spec.schedule == Schedule.RECTANGLE
+    is_narrow = max(spec.sum_dtype.itemsize, spec.out.dtype.itemsize) <= 4
+    return is_plain and is_narrow and not packer.across[1]
+
+
+def _clusters_for(tile: Pair, m: int, n: int, wave: int) -> list[Pair]:
+    """One repays its waiting only with large tiles, and with few blocks left without work.
+
+    A `wave` of tiles in step may load faster with none: the cache does not merge multicast loads.
+    """
     down, across = -(-m // tile[0]), -(-n // tile[1])
     idle_down, idle_across = down % 2 / down, across % 2 / across
-    if tile[0] < 128 or min(idle_down, idle_across) > 0.12:
+    if tile[0] < 128 or tile[1] == 96 or min(idle_down, idle_across) > 0.12:
         return [(1, 1)]
     if tile[1] < 128:
         return [(1, 1), (1, 2)] if down > 1 and not idle_across else [(1, 1)]
-    tiles = down * across
-    may_go_alone = tile[1] == 128 and (tiles <= _FEW_TILES or (in_place and tiles in _FULL_WAVE))
+    may_go_alone = tile[1] == 128 and down * across <= max(_FEW_TILES, wave)
     return [(2, 1) if idle_down <= idle_across else (1, 2), *[(1, 1)] * may_go_alone]
 
 
@@ -172,9 +189,9 @@ class _Variant(PackedVariant):
         # TMA stores boxes that are 128 bytes wide, and clips them only to whole vectors.
         out, size = spec.out, spec.out.dtype.itemsize
         is_whole = min(out.alignment, out.length_divisor * size) >= VECTOR_BYTES and out.is_pitched
-        is_wide = size <= 8 and cols // packer.scheme.parts * size >= STEP_BYTES
+        fills_boxes = size <= 8 and cols // packer.scheme.parts * size % STEP_BYTES == 0
         is_plain = out.alignment > 0 and not (spec.has_beta or packer.scheme.is_guarded)
-        self._stores_by_tma = is_plain and is_whole and is_wide
+        self._stores_by_tma = is_plain and is_whole and fills_boxes
         self._by_sectors = is_plain and not self._stores_by_tma
         self.schedule, self.is_symmetric = spec.schedule, packer.is_symmetric
         self.cost: TiledCost = self._cost(splits, straddles)
