@@ -109,7 +109,10 @@ class _Family(Family):
                     clusters = _clusters_for(tile, m, n, wave)
                 variants += (self._variant(scheme, tile, x, straddling) for x in clusters)
         if not variants:
-            raise UnsuitableError("96 columns need real halves, bytes or TF32, and B along K")
+            raise UnsuitableError(
+                "96 columns need real halves, bytes or TF32, B along K, and elements of up to 4 "
+                "bytes in the result; and they take no groups, modulus or large Gram product"
+            )
         return variants
 
     def _make_variant(self, scheme: Scheme, tile: Pair, cluster: Pair, straddles: Pair) -> Variant:
