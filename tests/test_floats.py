@@ -95,3 +95,26 @@ def test_alpha_zero_does_not_hide_a_nan_from_cublas(cupy, strategy):
     for result in (matmill.matmul(a, a, alpha=0, strategy=strategy), listed):
         assert cupy.isnan(result[0]).all()
         assert not result[1:, 1:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", [None, "cublas"])
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [
+        ((10640, 1152), (1152, 208)),
+        ((1024, 1024), (1024, 1024)),
+        ((8, 300, 500), (8, 500, 400)),
+        ((2, 1, 300, 500), (3, 500, 400)),
+        ((2048, 512), None),
+    ],
+    ids=str,
+)
+def test_a_small_complex_part_survives_cublas(cupy, a_shape, b_shape, dtype, strategy):
+    """Left to itself, it takes three real products for some large shapes."""
+    a = cupy.full(a_shape, 1 + 1e-20j, dtype)
+    b = cupy.full(b_shape, 1 + 1e-20j, dtype) if b_shape else a.T
+    parts = matmill.matmul(a, b, strategy=strategy).get() / a_shape[-1]
+    np.testing.assert_allclose(parts.real, 1, rtol=1e-4)
+    np.testing.assert_allclose(parts.imag, 2e-20, rtol=1e-4)

@@ -44,7 +44,8 @@ def _types(operand: DType, result: DType, allows_tf32: bool) -> Types:
         compute = _COMPUTE_32F + _PEDANTIC
     scalar = accumulator(result)
     unscaled = scalar.type(1).tobytes().ljust(32, b"\0")
-    return Types(_TYPES[operand.name], _TYPES[result.name], compute, _TYPES[scalar.name], unscaled)
+    numbers = _TYPES[operand.name], _TYPES[result.name], compute, _TYPES[scalar.name]
+    return Types(*numbers, unscaled, result.kind == "c")
 
 
 def _unpacked(gemm: Gemm, call: bytes) -> tuple[Types, list[int], bytes]:

@@ -18,8 +18,9 @@ from matmill.runtime.program import Gemm
 # From cublasLt.h.
 _TRANSPOSES = 3, 4
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
-_WORKSPACE_BYTES, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
+_WORKSPACE_BYTES, _REDUCTIONS, _ALIGNMENTS, _IMPLEMENTATIONS = 1, 3, (5, 6, 7, 8), 12
 _IN_PLACE, _IN_COMPUTE_TYPE = 1, 2
+_GAUSSIAN = 1 << 32
 _WORKSPACE_WORD = 8  # Of a cublasLtMatmulHeuristicResult_t.
 _OPAQUE_BYTES = 512  # More than any of its descriptors takes.
 _ROW_GRAIN = 8  # Every tile is a multiple of this.
@@ -37,6 +38,7 @@ class Types(NamedTuple):
     compute: int
     scalar: int
     unscaled: bytes  # 1 and 0, as scalars.
+    is_complex: bool
 
 
 class Found(NamedTuple):
@@ -142,6 +144,8 @@ class CublasLt:
         }
         wishes[_WORKSPACE_BYTES] = struct.pack("Q", workspace_bytes)
         wishes[_REDUCTIONS] = struct.pack("I", reductions)
+        if types.is_complex:  # Gauss's three products add the parts first, which loses a small one.
+            wishes[_IMPLEMENTATIONS] = struct.pack("q", ~_GAUSSIAN)
         (x, y, z), kernel, found = map(self._layout, layouts), _Opaque(), ctypes.c_int()
         status = self._library.cublasLtMatmulAlgoGetHeuristic(
             self._handle, self._operation(operations, types), x, y, z, z,
