@@ -57,6 +57,12 @@ def joined_axes(shape: Sequence[int], strides: Sequence[int]) -> Nest:
     return tuple(axes) or ((1, 0),)
 
 
+def repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """As a broadcast view does."""
+    axes = zip(shape, strides, strict=False)
+    return any(not stride and size > 1 for size, stride in axes) and 0 not in shape
+
+
 def overlap(at: int, extent: tuple[int, int], other_at: int, other: tuple[int, int]) -> bool:
     """Whether two arrays' extents meet, when the arrays lie at these addresses."""
     return at + extent[0] < other_at + other[1] and other_at + other[0] < at + extent[1]

@@ -17,7 +17,7 @@ from matmill.arrays import as_dtype, foreign, library_of, stream_handle
 from matmill.arrays.meaning import check_integers_kept
 from matmill.arrays.numpy_arrays import NUMPY, address_of
 from matmill.dtypes import DType
-from matmill.problem import Shape
+from matmill.problem import Shape, repeats_elements
 
 _PROTOCOLS = ("__dlpack__", "__array_namespace__", "__array_function__")
 _INT = frozenset([int])
@@ -70,8 +70,7 @@ def strides_of(x: Any) -> Shape | None:
 
 def is_broadcast(x: Any) -> bool:
     """Whether it is seen to hold an element in several places."""
-    axes = zip(x.shape, strides_of(x) or (), strict=False)
-    return any(not stride and size > 1 for size, stride in axes) and 0 not in x.shape
+    return repeats_elements(x.shape, strides_of(x) or ())
 
 
 def is_known(sizes: Iterable[Any]) -> bool:

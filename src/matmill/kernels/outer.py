@@ -84,7 +84,7 @@ class _Variant(Variant):
         # Few rows longer than a sector can be in flight, so a wider run does not repay their loads.
         is_long = k * spec.a.dtype.itemsize > SECTOR_BYTES and spec.dtype.kind != "c"
         multiply = term if is_long else term / width
-        multiply += 1 / (multiplies_per_clock(spec.sum_dtype, gpu) * (4 if spec.uses_dp4a else 1))
+        multiply += 1 / (multiplies_per_clock(spec.sum_dtype, gpu) * spec.terms_at_once)
         multiply *= 1 + (straddles and has_short_rows)  # Most warps then multiply two rows.
         multiply += rates.outer_bool_clocks * (spec.dtype.kind == "b")
         # A thread finds its place and loads its own columns of B, which only many laps repay.

@@ -105,6 +105,11 @@ class Spec(NamedTuple):
         are_bytes = all(x.dtype.char in "bB" for x in (self.a, self.b))
         return are_bytes and self.dtype.kind in "iu" and self.sum_dtype.itemsize == 4
 
+    @property
+    def terms_at_once(self) -> int:
+        """Of a sum, in one instruction of `multiply_register_tiles`."""
+        return 4 if self.uses_dp4a else 1
+
 
 def spec_of(p: Problem, gpu: Gpu) -> Spec:
     a, b, out = p.a, p.b, p.out

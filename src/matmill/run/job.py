@@ -25,7 +25,15 @@ from matmill.dtypes import (
 )
 from matmill.options import Options, Scalars
 from matmill.planner import Choice
-from matmill.problem import ORDINARY, ArraySpec, Problem, Structure, pose, result_shape
+from matmill.problem import (
+    ORDINARY,
+    ArraySpec,
+    Problem,
+    Structure,
+    pose,
+    repeats_elements,
+    result_shape,
+)
 from matmill.strategies import Strategy
 from matmill.strategy import ClassicStrategy
 
@@ -110,7 +118,7 @@ def make_request(a: ArraySpec, b: ArraySpec, out: ArraySpec | None, options: Opt
     shape = result_shape(a.shape, b.shape, out.shape if out else None)
     if out is None:
         out = ArraySpec.dense(shape, dtype)
-    elif 0 in out.strides and out.nbytes and any(stride == 0 for _, stride in out.axes):
+    elif repeats_elements(out.shape, out.strides):
         raise broadcast_out()
     is_ordinary = not (
         a.is_conjugated or b.is_conjugated or options.is_gram or options.is_invariant

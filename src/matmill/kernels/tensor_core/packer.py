@@ -98,7 +98,7 @@ class Packer:
         self.all_launches = scheme.rounds * (1 + self.launches) + more
         # combine.cu adds only exact sums, and a guard must see whole ones.
         self.can_split = not (spec.is_modular or scheme.is_guarded)
-        self.is_symmetric = is_integer(spec.dtype) or scheme.products[1] * scheme.parts == 1
+        self.is_symmetric = is_integer(spec.dtype) or scheme.is_one_product
         rates = spec.gpu.rates
         self.caution = rates.refusal_risk if scheme.is_guarded else 1
         #: For each result, beside storing it.

@@ -60,6 +60,11 @@ class Scheme(NamedTuple):
         return typical(*self.products)
 
     @property
+    def is_one_product(self) -> bool:
+        """Of real planes, whatever the values."""
+        return self.products[1] == self.parts == 1
+
+    @property
     def each_round(self) -> int:
         return ceil_div(self.moduli.planes, self.rounds)
 

@@ -143,7 +143,7 @@ def _tiles_for(m: int, n: int, count: int, spec: Spec) -> list[Pair]:
 def _takes_96_columns(packer: Packer) -> bool:
     """Loads across K, squares of a triangle, and wider schemes' stores go by 64 or 128."""
     spec, scheme = packer.spec, packer.scheme
-    is_plain = scheme.products[1] == scheme.parts == 1 and spec.schedule == Schedule.RECTANGLE
+    is_plain = scheme.is_one_product and spec.schedule == Schedule.RECTANGLE
     is_narrow = max(spec.sum_dtype.itemsize, spec.out.dtype.itemsize) <= 4
     return is_plain and is_narrow and not packer.across[1]
 
@@ -219,8 +219,7 @@ class _Variant(PackedVariant):
         pairs = (products - 1) * rates.wgmma_pair_clocks
         # Blocks that multicast are in a cluster already, and wider sums would spill.
         has_narrow_sums = cols <= 128 and spec.sum_dtype.itemsize == 4
-        is_one_product = scheme.products[1] == scheme.parts == 1
-        adds_in_clusters = down == across == 1 and has_narrow_sums and is_one_product
+        adds_in_clusters = down == across == 1 and has_narrow_sums and scheme.is_one_product
         return TiledCost(
             spec,
             (rows, cols // scheme.parts, scheme.step),
