@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matmill.kernels.costs import TiledCost
 from matmill.kernels.launches import make_kernel, power_of_two_from, problem_struct
-from matmill.kernels.spec import Schedule, Spec
+from matmill.kernels.spec import Schedule, Spec, sizes_of
 from matmill.problem import Problem, ceil_div, round_up
 from matmill.runtime.program import LARGEST_CLUSTER, Constant, Kernel, Launch
 
@@ -39,7 +39,7 @@ class SplitK:
         self.cluster = 1
         self.scratch_bytes = 0  # For the partial sums, which lie at the start of the scratch.
         self.combine: tuple[Launch, ...] = ()  # The launch that adds them.
-        if self.count == 1 or cost.fits_clusters(cost.tiles(p.m, p.n, p.count), self.count):
+        if self.count == 1 or _takes_clusters(p, cost, self.count):
             self.cluster = self.count
             return
         results = (1 if cost.schedule == Schedule.ROW_GROUPS else p.count) * p.m * p.n
@@ -50,6 +50,14 @@ class SplitK:
         blocks, structs = ceil_div(results, abreast), (self.problem_struct,)
         self.scratch_bytes = round_up(self.count * results * size, 256)
         self.combine = (Launch(kernel, blocks, abreast, structs, threads_y=lanes),)
+
+
+def _takes_clusters(p: Problem, cost: TiledCost, splits: int) -> bool:
+    """The estimate was for sizes rounded up. Clusters that suit those are no slower on these."""
+    if cost.fits_clusters(cost.tiles(p.m, p.n, p.count), splits):
+        return True
+    sizes = sizes_of(p)
+    return cost.fits_clusters(cost.tiles(sizes.m, sizes.n, sizes.matrices), splits)
 
 
 @functools.lru_cache(1024)
