@@ -134,7 +134,8 @@ class Rates:
     cublas_half_issue: float = 1.39
     cublas_float32_issue: float = 1.51
     cublas_float64_issue: float = 1.28
-    cublas_complex_issue: float = 0.751  # Over that of its real type.
+    cublas_complex64_issue: float = 0.751  # Over that of its real type.
+    cublas_complex128_issue: float = 0.87
     cublas_unaligned_half_issue: float = 6.8
     cublas_unaligned_float64_issue: float = 1.45
     cublas_half_epilogue: float = 49.3  # As so many more elements of K.

@@ -210,8 +210,10 @@ def multiply_seconds(dtype: DType, gpu: Gpu, allows_tf32: bool) -> float:
     if dtype in HALVES or (allows_tf32 and gpu.capability >= (8, 0)):
         size = dtype.itemsize * (2 if dtype.kind == "c" else 1)
         return rates.cublas_half_issue * size / (2 * rates.half_tensor_lanes * clocks)
-    issue = rates.cublas_float64_issue if dtype.char in "dD" else rates.cublas_float32_issue
-    issue *= rates.cublas_complex_issue if dtype.kind == "c" else 1
+    is_double = dtype.char in "dD"
+    issue = rates.cublas_float64_issue if is_double else rates.cublas_float32_issue
+    if dtype.kind == "c":
+        issue *= rates.cublas_complex128_issue if is_double else rates.cublas_complex64_issue
     return issue / (multiplies_per_clock(dtype, gpu, on_tensor_cores=True) * clocks)
 
 
