@@ -166,6 +166,36 @@ def test_clusters_are_used_only_where_the_card_holds_them_at_once(tiles, cluster
     assert panel.program.launches[0].cluster == cluster
 
 
+def test_a_launch_takes_the_clusters_that_its_estimate_counted_on():
+    """The estimate is for 48 products, whose clusters fill the card more evenly than 43 do."""
+    problem = dense_problem((43, 1, 704), (43, 704, 12), "float32")
+    (panel,) = choose_for_gpu(problem, H100, General(16, 6)).panels
+    assert [x.cluster for x in panel.program.launches] == [6]
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("dtype", "m", "k", "n"),
+    [
+        ("bool", 2, 14099, 301),
+        ("int8", 2, 14099, 301),
+        ("int8", 2, 30001, 40),
+        *(
+            (dtype, *shape)
+            for dtype in ("float16", "float32", "int64", "complex128")
+            for shape in ((1, 7505, 126), (3, 9001, 61), (128, 6938, 1))
+        ),
+    ],
+)
+def test_narrow_tiles_spread_a_small_result_over_clusters(target, dtype, m, k, n):
+    a, b = random_operands(m, k, n, dtype)
+    a = laid_out(a, "columns" if m > n else "rows")
+    problem = make_request(NUMPY.describe(a), NUMPY.describe(b), None, DEFAULTS).problem()
+    (launch,) = choose_for_gpu(problem, H100, Skinny()).panels[0].program.launches
+    assert launch.blocks > launch.cluster > 1
+    target.using(Skinny()).check(a, b)
+
+
 @kernels
 def test_tiny_keeps_a_block_within_one_tall_matrix(target):
     """Its estimate says so, and otherwise B would be loaded for every few rows."""

@@ -18,12 +18,14 @@ from matmill.kernels.skinny_threads import THREADS, ThreadLayout, shape_class
 from matmill.kernels.spec import Layout, Sizes, Spec
 from matmill.kernels.split_k import SPLITS, SplitK, cluster_splits
 from matmill.kernels.tuned import Family, TunedStrategy, Variant
-from matmill.problem import CACHE_LINE_BYTES, Problem, ceil_div
+from matmill.problem import CACHE_LINE_BYTES, SECTOR_BYTES, Problem, ceil_div
 from matmill.runtime.program import Constant, Kernel, Launch, int64s
 from matmill.strategy import Program, UnsuitableError
 
 _LONGEST_CHAIN = 1024  # Additions by one thread; a longer chain of floats would drift.
 _PARTIAL_BYTES = 4 << 20
+_WARP, _NARROW = 32, (8, 2)  # Lanes abreast, where memory runs across K.
+_SHORTEST_NARROWED_K, _MOST_NARROWED_VECTORS = 1536, 8
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class _Family(Family):
     def __init__(self, settings: Skinny, spec: Spec) -> None:
         self.handicap = spec.gpu.rates.special_kernel_handicap
         self.multiply_seconds = spec.gpu.rates.skinny_multiply_issue * least_multiply_seconds(spec)
+        self._spec = spec
         self._variant = functools.lru_cache(256)(functools.partial(_Variant, spec, settings.splits))
 
     def variants(self, sizes: Sizes) -> list[Variant]:
@@ -58,18 +61,38 @@ class _Family(Family):
         is_shared = (a_count == 1 < b_count and m > b_count * n) or (
             b_count == 1 < a_count and n >= a_count * m
         )
-        return [self._variant(shape_class(m), shape_class(n), shape_class(k), m >= n, is_shared)]
+        shape = shape_class(m), shape_class(n), shape_class(k), m >= n, is_shared
+        return [self._variant(*shape, x) for x in (_WARP, *_NARROW * self._may_narrow(sizes))]
+
+    def _may_narrow(self, sizes: Sizes) -> bool:
+        """Narrow tiles give clusters more of the card, which can save the second launch.
+
+        Their short runs repay that only from the L2 cache.
+        """
+        m, n, k, count, _, _ = sizes
+        spec, long = self._spec, self._spec.a if m >= n else self._spec.b
+        if k < _SHORTEST_NARROWED_K or min(m, n) > _MOST_NARROWED_VECTORS or long.by_rows:
+            return False
+        is_cached = count * max(m, n) * k * long.dtype.itemsize <= spec.gpu.l2_bytes / 2
+        return is_cached and cluster_splits(spec) > 1
 
 
 class _Variant(Variant):
-    name = "registers"
-
     def __init__(
-        self, spec: Spec, splits: int | None, m: int, n: int, k: int, is_tall: bool, is_shared: bool
+        self,
+        spec: Spec,
+        splits: int | None,
+        m: int,
+        n: int,
+        k: int,
+        is_tall: bool,
+        is_shared: bool,
+        abreast: int,
     ) -> None:
+        self.name = "registers" if abreast == _WARP else f"{abreast} abreast"
         self._spec, self._batch_first = spec, is_shared
-        self._threads = ThreadLayout(spec, m, n, k, is_tall)
-        self.cost: TiledCost = _cost(spec, splits, self._threads, m, n, k)
+        self._threads = ThreadLayout(spec, m, n, k, is_tall, abreast)
+        self.cost: TiledCost = _cost(spec, splits, self._threads, m, n, k, abreast < _WARP)
 
     @functools.cached_property
     def _axes(self) -> list[int]:
@@ -138,7 +161,9 @@ class _Cost(TiledCost):
         return [filling, *self.clustered(tiles, ceil_div(k, self.longest_split), filling - 1)]
 
 
-def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: int) -> TiledCost:
+def _cost(
+    spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: int, is_narrow: bool
+) -> TiledCost:
     gpu, rates, a, b, lanes = spec.gpu, spec.gpu.rates, t.a, t.b, t.lanes
     apart = {"m": a.run, "n": b.run, "k": a.depth}
     sizes = {"m": m, "n": n, "k": k}
@@ -156,7 +181,7 @@ def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: in
             )
         return lines
 
-    multiplications = 32 * a.lines * b.lines * ceil_div(a.depth, 4 if spec.uses_dp4a else 1)
+    multiplications = 32 * a.lines * b.lines * ceil_div(a.depth, spec.terms_at_once)
     elements = (a.lines + b.lines) * a.depth
     unpacking = elements * (30 if spec.a.dtype.kind == "b" else spec.a.dtype.itemsize < 4)
     issuing = (
@@ -173,9 +198,11 @@ def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: in
     writing = rates.skinny_write_line_clocks * stores * cache_lines(spec.out, "m", "n")
     traffic, depth = Traffic.of(spec, rates.skinny_traffic), a.depth * t.in_flight * lanes["k"]
     traffic.reread = math.inf
+    rows, cols = a.lines * lanes["m"], b.lines * lanes["n"]
+    wasted = is_narrow * SECTOR_BYTES / (rows + cols)  # For each element, at the ends of its run.
     return _Cost(
         spec,
-        (a.lines * lanes["m"], b.lines * lanes["n"], depth),
+        (rows, cols, depth),
         resident=t.blocks_per_sm * gpu.multiprocessors,
         traffic=traffic,
         step_clocks=THREADS / 32 * max(issuing, addressing),
@@ -183,8 +210,8 @@ def _cost(spec: Spec, splits: int | None, t: ThreadLayout, m: int, n: int, k: in
         step_latency=rates.skinny_step_latency + rates.skinny_issue_latency * issuing,
         tile_latency=rates.skinny_step_latency / 2 + rates.skinny_issue_latency * finishing,
         line_bytes=(
-            min(depth, k) * spec.a.dtype.itemsize,
-            min(depth, k) * spec.b.dtype.itemsize,
+            min(depth, k) * (spec.a.dtype.itemsize + wasted),
+            min(depth, k) * (spec.b.dtype.itemsize + wasted),
         ),
         splits=splits,
         longest_split=lanes["k"] * _LONGEST_CHAIN,

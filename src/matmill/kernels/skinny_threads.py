@@ -42,7 +42,9 @@ class RegisterTile:
 
 
 class ThreadLayout:
-    def __init__(self, spec: Spec, m: int, n: int, k: int, is_tall: bool) -> None:
+    """At most `abreast` lanes lie along the long side, if memory runs that way."""
+
+    def __init__(self, spec: Spec, m: int, n: int, k: int, is_tall: bool, abreast: int) -> None:
         # The layout follows the long side; the short one is held whole if it can be.
         long, short = ("m", "n") if (is_tall and k > min(n, 4)) or n == 1 else ("n", "m")
         operands = {"m": (spec.a, m), "n": (spec.b, n)}
@@ -52,7 +54,7 @@ class ThreadLayout:
         most = min(8, max(1, _LOAD_REGISTERS[k > _LONG_K] // (a.registers + b.registers)))
         self.in_flight = min(1 << most.bit_length() - 1, power_of_two_from(ceil_div(k, a.depth)))
         #: From the axis that takes the lowest bits of a thread's index.
-        self.lanes = _lanes(sides, long, short, k, k <= min(m, n), self.in_flight)
+        self.lanes = _lanes(sides, long, short, k, k <= min(m, n), self.in_flight, abreast)
         self.sum_registers = a.lines * b.lines * spec.sum_dtype.itemsize // 4
         registers = self.sum_registers + self.in_flight * (a.registers + b.registers) + 32
         self.blocks_per_sm = max(1, min(4, 65536 // THREADS // registers))
@@ -90,7 +92,7 @@ def _register_tiles(
     else:
         run = max(4, _width(long, long_side, k, VECTOR_BYTES))
         depth = _width(short, short_side, k, 4) if short.by_rows else 1
-        depth = 4 if spec.uses_dp4a else depth
+        depth = max(depth, spec.terms_at_once)
     long_lines = min(run, power_of_two_from(long_side))
     # Where both are short, lanes share the result, which leaves registers for loads.
     most = 4 if long_side <= 32 or k <= 4 else 16
@@ -110,6 +112,7 @@ def _lanes(
     k: int,
     mostly_stores: bool,
     in_flight: int,
+    abreast: int,
 ) -> dict[str, int]:
     """Shares out a block's threads, first where that makes their accesses coalesce."""
     along_k = sides[long].along_k
@@ -124,7 +127,7 @@ def _lanes(
         ("m", sides["m"].lanes_wanted if mostly_stores else 1),
         (short, min(4, sides[short].lanes_wanted)),
         ("k", 1 if mostly_stores else k_least),
-        (long, 1 if along_k else sides[long].lanes_to_coalesce),
+        (long, 1 if along_k else min(abreast, sides[long].lanes_to_coalesce)),
         ("k", k_wanted),
         (long, sides[long].lanes_wanted),
         (short, sides[short].lanes_wanted),
