@@ -55,7 +55,7 @@ def assert_as_accurate_as_blas(target, kind, m, k, n, dtype):
         (512, 16384, 512, BFLOAT16),
         (256, 65536, 1, "float32"),
         (1, 65536, 256, "float32"),
-        (1, 20001, 126, "float32"),
+        (1, 20002, 126, "float32"),
         (8, 1 << 20, 8, "float32"),
     ],
     ids=str,
