@@ -16,6 +16,7 @@ from support import (
 
 import matmill
 from matmill.dtypes import HALVES, is_integer
+from matmill.strategies import Cublas
 from matmill.strategy import ClassicStrategy
 from stress.functions import Each, Gram, Grouped, Matmul
 
@@ -160,9 +161,12 @@ class Trial:
         return [(where, (x, y, out if out is None else out[where])) for where, x, y in parts]
 
     def _epsilons(self, a):
-        """A classic strategy's single chain drifts on a Gram product's sums of squares."""
-        is_classic = isinstance(self._target.strategy, ClassicStrategy)
-        return max(16, a.shape[-1] / 2) if is_classic and isinstance(self._function, Gram) else 16
+        """A Gram product's diagonal is a sum of squares, on which a single chain drifts."""
+        is_one_chain = isinstance(self._target.strategy, ClassicStrategy | Cublas)
+        if not (is_one_chain and isinstance(self._function, Gram)):
+            return 16
+        m, k = a.shape[-2:]
+        return np.maximum(16, np.eye(m) * k / 2)
 
     def _is_mirrored(self):
         options, strategy = self._product.options, self._target.strategy
