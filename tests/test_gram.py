@@ -110,6 +110,75 @@ def test_what_is_not_symmetric_is_not_mirrored(target):
     assert_product(to_numpy(matmill.matmul(a[1:].mT, a[:-1])), x[1:].T, x[:-1])
 
 
+def assert_squares_hold(result, x, is_hermitian=False):
+    """On the diagonal of x @ x.T. One chain of 4,000 squares is typically 8 eps out."""
+    wide = np.ascontiguousarray(x, np.result_type(x, np.longdouble))
+    true = (wide * (wide.conj() if is_hermitian else wide)).sum(-1)
+    error = abs(np.diagonal(to_numpy(result), 0, -2, -1) - true) / (abs(wide) ** 2).sum(-1)
+    assert np.sqrt(np.mean(error**2)) <= 3 * np.finfo(x.dtype).eps
+    assert error.max() <= 16 * np.finfo(x.dtype).eps
+
+
+@on(CUDA, CUDA.using("cublas"), STAGED)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize(
+    "shape",
+    [(40, 74, 5227), (3, 3, 3000), (20, 200000), (130, 30000), (700, 8000), (2100, 4000)],
+    ids=str,
+)
+def test_the_diagonal_does_not_drift(target, dtype, layout, shape):
+    x = laid_out(random_values(shape, dtype), layout)
+    a = target.put(x).array
+    assert_squares_hold(target.call(matmill.matmul, a, a.swapaxes(-1, -2)), x)
+
+
+@on(*(x.using(Fused((32, 32), 1)) for x in (EMULATED, TORCH_CUDA)), TORCH_CUDA.using("cublas"))
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("float64", "columns"), ("float64", "odd"), ("complex128", "columns")]
+)
+def test_one_chain_has_its_diagonal_summed_again(target, dtype, layout):
+    x = laid_out(random_values((2, 19, 4001), dtype), layout)
+    a = target.put(x).array
+    assert "summed again" in repr(target.call(matmill.plan, a, a.mH))
+    result = target.call(matmill.matmul, a, a.mH, alpha=-2)
+    assert result.equal(result.mH)
+    assert_product(to_numpy(result), x, x.mT.conj(), alpha=-2)
+    assert_squares_hold(result / -2, x, is_hermitian=True)
+
+
+@on(CPU, CPU.using("cpu-packed"))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_long_diagonal_on_the_cpu(target, dtype):
+    x = random_values((1_000_000, 8), dtype).T
+    assert_squares_hold(target.call(matmill.matmul, x, x.T), x)
+
+
+@on(STAGED, STAGED.using("cublas"))
+@pytest.mark.parametrize("shape", [(1500, 4000), (40, 74, 5227)], ids=str)
+def test_the_diagonal_does_not_drift_in_panels(target, shape):
+    x = random_values(shape, "float64")
+    assert_squares_hold(target.call(matmill.matmul, x, x.mT, memory_limit=x.nbytes), x)
+
+
+@on(CPU, CPU.using("cpu-packed"), *(EMULATOR.using(x) for x in SQUARE_TILES), STAGED)
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_each_part_of_a_cut_k_is_a_gram_product(target, dtype):
+    x = random_values((2400, 130), dtype)
+    check_gram(target, x, alpha=3, memory_limit=x.nbytes * 3)
+    job = target.call(matmill.plan, x.T, x, alpha=3, memory_limit=x.nbytes * 3)._job
+    assert job.cut.panels.cuts_k
+    assert job.choice.problem.structure.is_gram
+
+
+@on(CUDA)
+def test_the_diagonals_of_a_list_do_not_drift(target):
+    x = random_values((40, 130, 4000), "float64")
+    matrices = list(target.put(x).array)
+    results = matmill.matmul_each(matrices, [a.T for a in matrices])
+    assert_squares_hold(np.stack(list(map(to_numpy, results))), x)
+
+
 def is_gram(*arrays, **options):
     return matmill.plan(*arrays, **options)._job.request.structure.is_gram
 

@@ -14,6 +14,7 @@ from matmill.options import KEYWORDS, Given, Scalars, parse_options, parse_scala
 from matmill.run.each.pairs import Pairs
 from matmill.run.job import Job
 from matmill.strategies import Strategy
+from matmill.strategy import Mirror
 
 _ONE, _ZERO = 1, 0
 
@@ -212,7 +213,8 @@ class Plan:
             lines += [f"  {launch}" for launch in program.launches]
             if program.gemm:
                 lines.insert(len(lines) - program.gemm.launches_after, "  one call of cuBLAS")
-            if program.needs_mirror:
-                lines.append("  mirror: the lower triangle to the upper")
+            if program.mirror:
+                diagonal = ", and the diagonal summed again" * (program.mirror > Mirror.TRIANGLE)
+                lines.append(f"  mirror: the lower triangle to the upper{diagonal}")
             lines.append(f"scratch: {format_bytes(self.scratch_bytes)}")
         return "\n".join(lines)

@@ -18,7 +18,7 @@ from matmill import strategies
 from matmill.cpu.compiled import CompiledStrategy
 from matmill.dtypes import HALVES, DType, is_device_dtype, is_integer
 from matmill.errors import format_bytes
-from matmill.kernels.mirror import mirror_launch
+from matmill.kernels.mirror import has_drifted, mirror_launch
 from matmill.kernels.spec import Sizes, Spec, sizes_of, spec_of
 from matmill.kernels.tuned import (
     Candidate,
@@ -31,11 +31,12 @@ from matmill.kernels.tuned import (
 from matmill.panels import OUT, A, B, Panels
 from matmill.problem import ALWAYS_ALLOWED_SCRATCH, ORDINARY, Matrices, Problem, Shape, alignment_of
 from matmill.runtime.cpu import Cpu
-from matmill.runtime.program import Gpu, Kernel, Launch
+from matmill.runtime.program import Gpu, Kernel
 from matmill.strategy import (
     ClassicStrategy,
     CpuStrategy,
     KernelStrategy,
+    Mirror,
     Program,
     Strategy,
     UnsuitableError,
@@ -69,14 +70,15 @@ class Choice(Generic[S]):
     scratch_bytes: int = 0
     others: tuple[tuple[str, float | str], ...] = ()  # From a search: each estimate or refusal.
 
-    def mirror(self, gpu: Gpu) -> Launch | None:
+    def mirror(self, gpu: Gpu) -> Program | None:
         """The launch that must follow the panels of a Gram product, if any."""
-        p = self.problem
-        if not p.structure.is_gram:
+        if not self.problem.structure.is_gram:
             return None
-        is_cut = len(self.panels) > 1 and not is_integer(p.dtype)
-        is_needed = is_cut or any(panel.program.needs_mirror for panel in self.panels)
-        return mirror_launch(p.folded(), gpu) if is_needed else None
+        p = self.problem.folded()
+        mirror = max((panel.program.mirror for panel in self.panels), default=Mirror.NONE)
+        if len(self.panels) > 1 and not is_integer(p.dtype):  # They may be ordinary products.
+            mirror = Mirror.WITH_DIAGONAL if has_drifted(spec_of(p, gpu), p.k) else Mirror.TRIANGLE
+        return Program(p, (mirror_launch(p, gpu, mirror),), 0.0) if mirror else None
 
 
 def find_strategy(given: str | Strategy | None) -> Strategy | None:

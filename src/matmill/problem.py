@@ -60,7 +60,7 @@ def joined_axes(shape: Sequence[int], strides: Sequence[int]) -> Nest:
 def repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """As a broadcast view does."""
     axes = zip(shape, strides, strict=False)
-    return any(not stride and size > 1 for size, stride in axes) and 0 not in shape
+    return 0 in strides and any(not step and size > 1 for size, step in axes) and 0 not in shape
 
 
 def overlap(at: int, extent: tuple[int, int], other_at: int, other: tuple[int, int]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,6 +70,14 @@ class Loop:
     scratch_bytes: int  # For each stream.
 
 
+class Mirror(enum.IntEnum):
+    """What a Gram product still needs after its launches. Each does what those before it do."""
+
+    NONE = 0
+    TRIANGLE = 1  # Only the lower one is final.
+    WITH_DIAGONAL = 2  # It may have drifted, and is summed again.
+
+
 @dataclass(slots=True)
 class Program:
     """A strategy's answer to one problem on one GPU."""
@@ -80,7 +89,7 @@ class Program:
     gemm: Gemm | None = None
     loop: Loop | None = None
     handicap: float = 0.0  # Seconds that the planner holds against it.
-    needs_mirror: bool = False  # Of a Gram product, only the lower triangle is final.
+    mirror: Mirror = Mirror.NONE
 
 
 class KernelStrategy(Strategy, ABC):

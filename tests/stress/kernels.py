@@ -50,6 +50,7 @@ PRODUCTS = [
     _product(Skinny(3), (3, 4100, 2), "float32", "padded padded-columns rows"),
     _product(Skinny(5), (3, 1, 2100, 70), "float64", beta=2),
     _product(Skinny(), (3, 70, 2, 131), "int32", "columns padded padded"),
+    _product(Skinny(), (1, 7505, 126), "float32"),
     _product(Outer(), (3, 41, 3, 37), "float16", beta=2),
     _product(Outer(), (90, 8, 21), "int32"),
     _product(Outer(), (90, 7, 20), "int32", "columns odd rows"),
@@ -115,6 +116,10 @@ PRODUCTS = [
             (Gram, (131, 37, 131), "int16"),
             (Grouped, (5, 150, 37, 35), "float16"),
         )
+    ),
+    *(
+        _product(Fused((32, 32), 1), (2, 35, 301, 35), "float64", layouts, function=Gram, alpha=2)
+        for layouts in ("odd rows rows", "columns rows stepped")
     ),
     _product(None, (33, 35, 37), "int8", function=Tensordot),
     _product("dynamic", (3, 5, 19, 7), "int32"),

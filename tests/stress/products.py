@@ -16,7 +16,6 @@ from support import (
 
 import matmill
 from matmill.dtypes import HALVES, is_integer
-from matmill.strategies import Cublas
 from matmill.strategy import ClassicStrategy
 from stress.functions import Each, Gram, Grouped, Matmul
 
@@ -161,9 +160,9 @@ class Trial:
         return [(where, (x, y, out if out is None else out[where])) for where, x, y in parts]
 
     def _epsilons(self, a):
-        """A Gram product's diagonal is a sum of squares, on which a single chain drifts."""
-        is_one_chain = isinstance(self._target.strategy, ClassicStrategy | Cublas)
-        if not (is_one_chain and isinstance(self._function, Gram)):
+        """A classic strategy's single chain drifts on a Gram product's diagonal."""
+        is_classic = isinstance(self._target.strategy, ClassicStrategy)
+        if not (is_classic and isinstance(self._function, Gram)):
             return 16
         m, k = a.shape[-2:]
         return np.maximum(16, np.eye(m) * k / 2)

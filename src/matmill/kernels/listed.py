@@ -41,6 +41,7 @@ _UNSPLIT = Fused(splits=1)
 class Member(NamedTuple):
     fields: bytes  # Sizes and strides, as `List::Entry` in scheduler.cuh has them.
     launch: str | Spec  # Members with the same can share one. It is a spec where they are large.
+    is_one_chain: bool = False  # Whether that launch adds all of K in one.
 
 
 def member_of(p: Problem, gpu: Gpu | None, alone: Callable[[Gpu], float]) -> Member | None:
@@ -58,10 +59,9 @@ def member_of(p: Problem, gpu: Gpu | None, alone: Callable[[Gpu], float]) -> Mem
         return None
     spec = spec_of(p, gpu)._replace(schedule=Schedule.LIST)
     shared = _quickest(spec, _sizes(p.m, p.n, p.k, _TYPICAL_COUNT))
-    is_quicker = (
-        shared and shared.splits == 1 and shared.device_seconds < _TYPICAL_COUNT * alone(gpu)
-    )
-    return Member(fields, spec) if is_quicker else None
+    if shared and shared.splits == 1 and shared.device_seconds < _TYPICAL_COUNT * alone(gpu):
+        return Member(fields, spec, shared.variant.fresh_sum == 1)
+    return None
 
 
 def _sizes(m: int, n: int, k: int, count: int) -> Sizes:

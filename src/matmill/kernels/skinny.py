@@ -78,6 +78,8 @@ class _Family(Family):
 
 
 class _Variant(Variant):
+    fresh_sum = 1
+
     def __init__(
         self,
         spec: Spec,
@@ -93,6 +95,9 @@ class _Variant(Variant):
         self._spec, self._batch_first = spec, is_shared
         self._threads = ThreadLayout(spec, m, n, k, is_tall, abreast)
         self.cost: TiledCost = _cost(spec, splits, self._threads, m, n, k, abreast < _WARP)
+
+    def parts(self, sizes: Sizes, splits: int) -> int:
+        return splits * self._threads.lanes["k"]
 
     @functools.cached_property
     def _axes(self) -> list[int]:

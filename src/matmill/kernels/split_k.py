@@ -53,9 +53,7 @@ class SplitK:
 
 
 def _takes_clusters(p: Problem, cost: TiledCost, splits: int) -> bool:
-    """The estimate was for sizes rounded up. Clusters that suit those are no slower on these."""
-    if cost.fits_clusters(cost.tiles(p.m, p.n, p.count), splits):
-        return True
+    """By the sizes that the estimate had, so that the two agree."""
     sizes = sizes_of(p)
     return cost.fits_clusters(cost.tiles(sizes.m, sizes.n, sizes.matrices), splits)
 

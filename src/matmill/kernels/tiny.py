@@ -82,6 +82,8 @@ class _Variant(Variant):
     scattered small operand for each row.
     """
 
+    fresh_sum = 1
+
     def __init__(
         self,
         spec: Spec,

@@ -12,12 +12,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
-from matmill.kernels.mirror import mirror_seconds
+from matmill.kernels.mirror import has_drifted, mirror_seconds
 from matmill.kernels.spec import Schedule, Sizes, Spec, sizes_of, spec_of
 from matmill.problem import Problem
 from matmill.runtime.program import Gpu, Kernel
 from matmill.runtime.rates import Rates
-from matmill.strategy import KernelStrategy, Program, UnsuitableError
+from matmill.squares import FRESH_SUM
+from matmill.strategy import KernelStrategy, Mirror, Program, UnsuitableError
 
 _PANELS_SLOWDOWN = 1.4  # What cutting a product into panels is taken to cost.
 
@@ -37,17 +38,28 @@ class Variant(ABC):
     schedule = Schedule.RECTANGLE
     handicap = 0.0  # Beside its family's.
     is_symmetric = True  # Whether swapping the operands leaves every sum's bits as they were.
+    fresh_sum = FRESH_SUM  # Or 1, if it adds all of K in one chain.
 
-    def needs_mirror(self, spec: Spec) -> bool:
+    def parts(self, sizes: Sizes, splits: int) -> int:
+        """Of K, that are summed apart."""
+        return splits
+
+    def mirror(self, spec: Spec, sizes: Sizes, splits: int) -> Mirror:
+        """What must follow it, in a Gram product."""
+        if has_drifted(spec, sizes.k, self.parts(sizes, splits), self.fresh_sum):
+            return Mirror.WITH_DIAGONAL
         is_whole = self.is_symmetric and self.schedule != Schedule.TRIANGLE
-        return spec.structure.is_gram and not is_whole
+        return Mirror.NONE if is_whole else Mirror.TRIANGLE
 
     def estimates(self, spec: Spec, sizes: Sizes) -> Sequence[tuple[float, float, int]]:
         estimates = self.cost.estimates(sizes)
-        if not (spec.structure.is_gram and self.needs_mirror(spec)):
+        if not spec.structure.is_gram:
             return estimates
-        more = mirror_seconds(spec, sizes)
-        return [(call + more, device + more, splits) for call, device, splits in estimates]
+        mirrored = []
+        for call, device, splits in estimates:
+            more = mirror_seconds(spec, sizes, self.mirror(spec, sizes, splits))
+            mirrored.append((call + more, device + more, splits))
+        return mirrored
 
     @abstractmethod
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
@@ -84,7 +96,8 @@ class Candidate(NamedTuple):
 
     def bind(self, p: Problem) -> Program:
         program = self.variant.bind(p, self.splits, self.device_seconds)
-        program.needs_mirror = self.spec.structure.is_gram and self.variant.needs_mirror(self.spec)
+        if self.spec.structure.is_gram:
+            program.mirror = self.variant.mirror(self.spec, sizes_of(p), self.splits)
         program.handicap = self.handicap
         return program
 

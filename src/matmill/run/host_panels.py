@@ -14,6 +14,7 @@ from matmill.panels import OUT, SIDES, Panels
 from matmill.problem import ArraySpec, Shape, alignment_of, ceil_div
 from matmill.run.job import Request
 from matmill.run.sums import operand_dtype, sum_dtype
+from matmill.squares import parts_for_squares
 
 _NARROWEST_SLICE = 512  # Of rows or columns, where memory does not force the cut.
 
@@ -63,6 +64,14 @@ class HostPanels:
             self.panels.within(budget, lambda x: footprint(self._in(x)), weights, shortest)
         )
 
+    def in_short_sums(self, fresh_sum: int = 1) -> HostPanels:
+        """With K so cut that a Gram product's diagonal does not drift, whatever adds each part."""
+        request, panels = self.request, self.panels
+        parts = parts_for_squares(request.dtype, panels.sizes[-1], fresh_sum)
+        if parts > 1 and request.structure.is_gram:
+            panels = panels.divided(len(panels.steps) - 1, parts)
+        return self._in(panels)
+
     def sliced(self, count: int) -> HostPanels:
         """In about `count` panels, by cutting one more axis of the result if any is long enough."""
         panels, weights = self.panels, self._weights(0)
@@ -88,7 +97,7 @@ class HostPanels:
     def panel_request(self, sizes: Shape) -> Request:
         a, b, out = (self._panel_spec(side, sizes) for side in SIDES)
         structure = self.request.structure
-        if structure.is_gram and self.panels.count > 1:
+        if structure.is_gram and self.panels.cuts[-3:-1] != [1, 1]:
             structure = structure._replace(is_gram=False)
         return replace(self.request, a=a, b=b, out=out, structure=structure)
 

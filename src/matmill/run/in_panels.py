@@ -16,6 +16,7 @@ from matmill.problem import ArraySpec, Shape
 from matmill.run import gram, progress, sums
 from matmill.run.host_panels import HostPanels
 from matmill.run.job import Job, Request, Switching
+from matmill.squares import BLAS_FRESH_SUM
 
 _WATCHED_SECONDS = 1.0  # A panel takes no longer than this, where someone waits for each.
 
@@ -147,8 +148,12 @@ class PanelJob(Job):
 def within_limit(request: Request, make: Callable[[Request], Job]) -> Job:
     """For a device that reads host arrays in place: one job if that fits, or else panels."""
     cut = None
-    if request.memory_limit is not None:
-        cut = HostPanels.whole(request).within(request.memory_limit, _heap_bytes, summing_cost=1)
+    if request.memory_limit is not None or request.structure.is_gram:
+        cut = (
+            HostPanels.whole(request)
+            .in_short_sums(BLAS_FRESH_SUM)
+            .within(request.memory_limit, _heap_bytes, summing_cost=1)
+        )
     job = PanelJob(cut, make) if cut and cut.panels.count > 1 else make(request)
     if job.seconds < _WATCHED_SECONDS:
         return job

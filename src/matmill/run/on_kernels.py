@@ -116,7 +116,7 @@ class KernelJob(Job):
                 runners[id(p)] = over_batch(device, device.load(p.launches, p.gemm, likely), p)
             steps.append((runners[id(p)], p.problem.swapped, *offsets))
         if mirror := self.choice.mirror(self._facts):
-            steps.append((device.load([mirror]), False, 0, 0, 0))
+            steps.append((device.load(mirror.launches), mirror.problem.swapped, 0, 0, 0))
         if self._uses_cublas and len(steps) == 1 and not self._needs_scratch(p):
             self._allocate_scratch = None
         if len(steps) == 1 and not (self._allocate_scratch or steps[0][1]):

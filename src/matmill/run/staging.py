@@ -105,10 +105,14 @@ def _device_bytes(cut: HostPanels) -> int:
 
 def staged_job(request: Request, gpu: int, fallback: Job | None = None) -> StagedJob:
     """`fallback` runs instead whenever the GPU is full."""
-    cut = HostPanels.whole(request).within(request.memory_limit, _device_bytes, _SUMMING_COST)
+    cut = HostPanels.whole(request)
+    if request.memory_limit is not None and _device_bytes(cut) > request.memory_limit:
+        cut = cut.in_short_sums().within(request.memory_limit, _device_bytes, _SUMMING_COST)
     job = StagedJob(cut, gpu, fallback)
     # A strategy that was asked for gets the whole product, for which its settings are meant.
-    if job.parts == 1 and job.seconds > _WORTH_OVERLAPPING and request.strategy is None:
+    # The slices of a Gram product would each be an ordinary one, with twice the work in all.
+    may_slice = request.strategy is None and not request.structure.is_gram
+    if job.parts == 1 and job.seconds > _WORTH_OVERLAPPING and may_slice:
         sliced = cut.sliced(_OVERLAPPED_PANELS)
         if request.memory_limit is None or _device_bytes(sliced) <= request.memory_limit:
             return StagedJob(sliced, gpu, fallback)

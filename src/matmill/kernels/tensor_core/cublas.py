@@ -26,6 +26,7 @@ from matmill.strategy import Program, UnsuitableError
 
 _THREADS = 256
 _SPLIT_TILE = 128  # The side of its float32 tiles, where it splits K.
+_CHAIN_TILE, _LONGEST_UNSPLIT_K = 64, 2048
 _HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
 _SHORTEST_PADDED_SIDE = 256
 _SHORTEST_SYRK_SIDE = 2048  # It never splits K, so its tiles alone must fill the card.
@@ -86,7 +87,7 @@ class _Variant(Variant):
     With `pads`, K and N are made whole vectors, and the result goes by way of the scratch.
     """
 
-    is_symmetric = False
+    is_symmetric, fresh_sum = False, 1
 
     def __init__(
         self,
@@ -136,6 +137,12 @@ class _Variant(Variant):
         self.cost = _Cost(
             self._packer, operand, is_unaligned and not pads, stacks, by_syrk, self._pads_out
         )
+
+    def parts(self, sizes: Sizes, splits: int) -> int:
+        """It splits K for a single matrix, at least until its tiles fill the card."""
+        tiles = ceil_div(sizes.m, _CHAIN_TILE) * ceil_div(sizes.n, _CHAIN_TILE)
+        filling = min(self._packer.spec.gpu.multiprocessors // tiles, sizes.k // _LONGEST_UNSPLIT_K)
+        return max(1, filling * (sizes.matrices == 1))
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         packer, by_pointers = self._packer, self._by_pointers

@@ -183,6 +183,8 @@ class FusedVariant(Variant):
         is_oblong_triangle = spec.schedule == Schedule.TRIANGLE and rows != cols
         self.schedule = Schedule.RECTANGLE if is_oblong_triangle else spec.schedule
         self.is_symmetric = is_integer(spec.dtype) or self._words.planes == 1
+        if self._words.drifts and not longest_split:
+            self.fresh_sum = 1
         self._down, self._across = rows // warps_m // 16, cols // warps_n // 8
         sides = list(zip(feeds, tile, strict=True))
         runs = [(x, x.runs(lines, depth, 32 * self._warps)) for x, lines in sides]

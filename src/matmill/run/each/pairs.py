@@ -20,8 +20,9 @@ from matmill.kernels.listed import Member, member_of
 from matmill.options import Options, Scalars
 from matmill.planner import choose_for_gpu
 from matmill.problem import Problem
-from matmill.run.job import Request
+from matmill.run.job import Request, may_be_gram
 from matmill.run.jobs import kernel_device, request_for
+from matmill.squares import parts_for_squares
 from matmill.strategy import ClassicStrategy
 
 Key = TypeVar("Key", bound=Hashable)
@@ -54,6 +55,8 @@ def _kind(a: Signature, b: Signature, out: Signature | None, options: Options) -
     if plain and request.strategy is None:
         gpu = device.gpu if device else None
         member = member_of(problem, gpu, lambda x: choose_for_gpu(problem, x, None).seconds)
+    if member and member.is_one_chain and may_be_gram(request):
+        member = member if parts_for_squares(problem.dtype, problem.k) == 1 else None
     is_single = plain and problem.count == 1 and problem.multiplications > 0
     is_single = is_single and not any(problem.structure.conjugates)
     is_listed = is_single and isinstance(request.strategy, ClassicStrategy)
