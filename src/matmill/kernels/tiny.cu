@@ -115,8 +115,10 @@ struct alignas(16) Group {
 
   INLINE void fetch_vectors(const T* from, const Strides& strides, bool by_rows, int count) {
     constexpr int BYTES = WIDTH * sizeof(T);
-    // cp.async is slow when its runs are broken by padding.
-    if constexpr (BYTES >= 4 && !UNALIGNED && !SCATTERED && (MATRIX_PITCH == SIZE || BYTES < 16)) {
+    // A cp.async of 16 bytes is slow when its runs are broken by padding. It also skips the L1
+    // cache, which must serve a matrix that is repeated for many in the group.
+    constexpr bool IS_STREAMED = MATRIX_PITCH == SIZE && !TABULATED;
+    if constexpr (BYTES >= 4 && !UNALIGNED && !SCATTERED && (IS_STREAMED || BYTES < 16)) {
       UNROLL
       for (int round = 0; round < ROUNDS; ++round)
         if (const Transfer m = transfer(round, from, strides, by_rows, count); m.valid)
