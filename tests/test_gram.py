@@ -147,11 +147,12 @@ def test_one_chain_has_its_diagonal_summed_again(target, dtype, layout):
     assert_squares_hold(result / -2, x, is_hermitian=True)
 
 
-@on(CPU, CPU.using("cpu-packed"))
+@on(CPU, CPU.using("cpu-packed"), CUDA, CUDA.using("cublas"))
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_long_diagonal_on_the_cpu(target, dtype):
-    x = random_values((1_000_000, 8), dtype).T
-    assert_squares_hold(target.call(matmill.matmul, x, x.T), x)
+def test_a_diagonal_of_millions_of_squares(target, dtype):
+    x = random_values((2_000_000, 8), dtype).T
+    a = target.put(x).array
+    assert_squares_hold(target.call(matmill.matmul, a, a.T), x)
 
 
 @on(STAGED, STAGED.using("cublas"))

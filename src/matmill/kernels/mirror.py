@@ -12,9 +12,8 @@ from matmill.squares import parts_for_squares
 from matmill.strategy import Mirror
 
 _THREADS = 256
-_BLOCKS_PER_SM, _RESIDENT_BLOCKS = 64, 6
-_IN_FLIGHT = 8  # Of a thread's loads, as it sums the diagonal.
-_LOAD_CLOCKS = 1200  # That it waits for them.
+_BLOCKS_PER_SM, _RESIDENT_BLOCKS = 64, 4
+_LOAD_CLOCKS = 1400  # That a thread waits for its loads, as it sums the diagonal.
 
 
 def has_drifted(spec: Spec, k: int, parts: int = 1, fresh_sum: int = 1) -> bool:
@@ -28,6 +27,11 @@ def _lines(spec: Spec) -> int:
     return 1 if spec.a.by_rows else SECTOR_BYTES // spec.a.dtype.itemsize
 
 
+def _in_flight(spec: Spec) -> int:
+    """A thread's loads, in at most 32 registers."""
+    return min(16, 128 // spec.a.dtype.itemsize)
+
+
 def mirror_seconds(spec: Spec, sizes: Sizes, mirror: Mirror) -> float:
     if not mirror:
         return 0.0
@@ -36,9 +40,8 @@ def mirror_seconds(spec: Spec, sizes: Sizes, mirror: Mirror) -> float:
     if mirror == Mirror.WITH_DIAGONAL:
         lines = _lines(spec)
         waves = ceil_div(rows, lines * _RESIDENT_BLOCKS * gpu.multiprocessors)
-        waiting = (
-            waves * ceil_div(sizes.k * lines, _THREADS * _IN_FLIGHT) * _LOAD_CLOCKS / gpu.clock
-        )
+        steps = ceil_div(sizes.k * lines, _THREADS * _in_flight(spec))
+        waiting = waves * steps * _LOAD_CLOCKS / gpu.clock
         moving += max(waiting, rows * sizes.k * spec.a.dtype.itemsize / gpu.bandwidth)
     return gpu.rates.host_launch + moving
 
@@ -52,7 +55,7 @@ def mirror_launch(p: Problem, gpu: Gpu, mirror: Mirror) -> Launch:
         "SIDE": side,
         "SUMS_DIAGONAL": sums_diagonal,
         "LINES": _lines(spec) if sums_diagonal else 1,
-        "IN_FLIGHT": _IN_FLIGHT,
+        "IN_FLIGHT": _in_flight(spec),
     }
     kernel = make_kernel(Path(__file__).with_suffix(".cu"), spec, _THREADS, constants)
     each_matrix = max(across * (across // 2 + 1), sums_diagonal * ceil_div(p.m, _lines(spec)))

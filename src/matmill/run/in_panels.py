@@ -149,11 +149,8 @@ def within_limit(request: Request, make: Callable[[Request], Job]) -> Job:
     """For a device that reads host arrays in place: one job if that fits, or else panels."""
     cut = None
     if request.memory_limit is not None or request.structure.is_gram:
-        cut = (
-            HostPanels.whole(request)
-            .in_short_sums(BLAS_FRESH_SUM)
-            .within(request.memory_limit, _heap_bytes, summing_cost=1)
-        )
+        cut = HostPanels.whole(request).in_short_sums(BLAS_FRESH_SUM)
+        cut = cut.within(request.memory_limit, _heap_bytes, summing_cost=1)
     job = PanelJob(cut, make) if cut and cut.panels.count > 1 else make(request)
     if job.seconds < _WATCHED_SECONDS:
         return job

@@ -26,7 +26,9 @@ from matmill.strategy import Program, UnsuitableError
 
 _THREADS = 256
 _SPLIT_TILE = 128  # The side of its float32 tiles, where it splits K.
-_CHAIN_TILE, _LONGEST_UNSPLIT_K = 64, 2048
+# With these, a real or complex Gram diagonal that is left as it is has under 2 eps, RMS.
+_CHAIN_TILES, _SHORTEST_PART = (64, 16), 2048
+_LONGEST_FLOAT32_PART = 4096  # A much longer chain rounds its smallest squares to nothing.
 _HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
 _SHORTEST_PADDED_SIDE = 256
 _SHORTEST_SYRK_SIDE = 2048  # It never splits K, so its tiles alone must fill the card.
@@ -139,10 +141,11 @@ class _Variant(Variant):
         )
 
     def parts(self, sizes: Sizes, splits: int) -> int:
-        """It splits K for a single matrix, at least until its tiles fill the card."""
-        tiles = ceil_div(sizes.m, _CHAIN_TILE) * ceil_div(sizes.n, _CHAIN_TILE)
-        filling = min(self._packer.spec.gpu.multiprocessors // tiles, sizes.k // _LONGEST_UNSPLIT_K)
-        return max(1, filling * (sizes.matrices == 1))
+        """A low guess. It splits K for a single matrix, until its tiles fill the card."""
+        tiles = ceil_div(sizes.m, _CHAIN_TILES[self._operand.kind == "c"]) ** 2
+        filling = min(self._packer.spec.gpu.multiprocessors // tiles, sizes.k // _SHORTEST_PART)
+        loses_squares = self._operand.char in "fF" and sizes.k > filling * _LONGEST_FLOAT32_PART
+        return 1 if loses_squares or sizes.matrices > 1 else max(1, filling)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         packer, by_pointers = self._packer, self._by_pointers
@@ -238,7 +241,9 @@ class _Cost:
         is_half = operand in HALVES
         self._gpu, self._stacks, self._packing = gpu, stacks, packer.cost
         self._tile = 64 if is_half else 32
-        self._epilogue = rates.cublas_half_epilogue if is_half else rates.cublas_float_epilogue
+        self._epilogue = rates.cublas_half_epilogue if is_half else rates.cublas_float32_epilogue
+        if operand.char in "dD":
+            self._epilogue = rates.cublas_float64_epilogue
         self._multiply = multiply_seconds(operand, gpu, spec.allows_tf32) / (1 + by_syrk)
         if is_half and is_unaligned:
             self._multiply *= rates.cublas_unaligned_half_issue
@@ -269,8 +274,9 @@ class _Cost:
             sizes = Sizes(m, n, k, 1, 1, 1)
         results = count * (m + -m % tile) * (n + -n % tile)
         padded = results * (k + self._epilogue)
-        # With few waves of tiles, the last is part empty, or K is split.
+        # With few waves of tiles, the last is part empty. A single matrix gets more from a long K.
         waves = results / (gpu.multiprocessors * gpu.rates.cublas_wave_results)
+        waves *= 1 + (count == 1) * k / gpu.rates.cublas_wave_k
         padded *= 1 + gpu.rates.cublas_tail / (1 + waves)
         long_sum = gpu.rates.cublas_split_k_seconds * math.sqrt(k)
         moving = self._traffic.seconds(sizes)

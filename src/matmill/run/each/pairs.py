@@ -55,8 +55,9 @@ def _kind(a: Signature, b: Signature, out: Signature | None, options: Options) -
     if plain and request.strategy is None:
         gpu = device.gpu if device else None
         member = member_of(problem, gpu, lambda x: choose_for_gpu(problem, x, None).seconds)
-    if member and member.is_one_chain and may_be_gram(request):
-        member = member if parts_for_squares(problem.dtype, problem.k) == 1 else None
+    may_drift = member and member.is_one_chain and parts_for_squares(problem.dtype, problem.k) > 1
+    if may_drift and may_be_gram(request):  # Only a job of its own sees to the diagonal.
+        member = None
     is_single = plain and problem.count == 1 and problem.multiplications > 0
     is_single = is_single and not any(problem.structure.conjugates)
     is_listed = is_single and isinstance(request.strategy, ClassicStrategy)
