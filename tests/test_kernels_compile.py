@@ -19,6 +19,7 @@ from matmill.problem import ArraySpec, Structure
 from matmill.run.job import make_request
 from matmill.runtime.cache import cached
 from matmill.strategies import Cublas, Fused, General, Mma, Outer, Skinny, Small, Tiny, Wgmma
+from matmill.strategy import Mirror
 
 CARDS = {
     card.architecture: card
@@ -62,9 +63,9 @@ def kernels_for(card):
             choice = choose_for_gpu(dense_problem(a, b, dtype), card, strategy)
             launches += choice.panels[0].program.launches
     small, array = dense_problem((4, 4), (4, 4), "float32"), ArraySpec.dense((4, 4), np.dtype("i8"))
-    fields, launch = member_of(small, card, lambda gpu: 0)
+    fields, launch, _ = member_of(small, card, lambda gpu: 0)
     launches += listed_launches(small, launch, card, np.zeros((1, 3), np.int64), fields)
-    launches.append(mirror_launch(small, card))
+    launches.append(mirror_launch(small, card, Mirror.WITH_DIAGONAL))
     for structure in (Structure(is_gram=True), Structure(ragged="m")):
         problem = dense_problem((4096, 4096), (1, 4096, 4096), BFLOAT16)
         problem = dataclasses.replace(problem, structure=structure)

@@ -148,7 +148,7 @@ class Rates:
     cublas_float64_chain_clocks: float = 12.5
     cublas_tail: float = 1.2  # What is lost to it, where there is less than a wave of tiles.
     cublas_wave_results: float = 653  # For each SM.
-    cublas_wave_k: float = 5000  # Each so much of K counts as its tiles over again.
+    cublas_wave_k: float = 12000  # Each so much of K counts as its tiles over again.
     cublas_split_results: float = 3410  # For each SM.
     cublas_traffic: float = 1.04
     cublas_unaligned_half_traffic: float = 1.33  # Of the operands.
