@@ -162,6 +162,57 @@ def test_the_diagonal_does_not_drift_in_panels(target, shape):
     assert_squares_hold(target.call(matmill.matmul, x, x.mT, memory_limit=x.nbytes), x)
 
 
+@on(STAGED, STAGED.using("cublas"))
+def test_long_parts_lose_no_small_squares(target):
+    x = random_values((2, 4_000_000, 20), "float32").mT
+    assert_squares_hold(target.call(matmill.matmul, x, x.mT, memory_limit=x.nbytes // 2), x)
+
+
+@on(*(x.using(Fused((32, 32), 1)) for x in (EMULATOR, STAGED)))
+@pytest.mark.parametrize("limit", [None, 16 << 20])
+def test_each_part_of_a_cut_k_has_its_diagonal_summed_again(target, limit):
+    x = random_values((2, 17, 70_000), "float64")
+    assert_squares_hold(target.call(matmill.matmul, x, x.mT, memory_limit=limit), x)
+
+
+@on(CPU, STAGED)
+def test_thousands_of_parts_do_not_drift(target):
+    x = random_values((24, 400_000), "float32")
+    assert target.call(matmill.plan, x, x.T, memory_limit=1 << 16)._job.current.parts > 2000
+    assert_squares_hold(target.call(matmill.matmul, x, x.T, memory_limit=1 << 16), x)
+
+
+@on(*(x.using(Fused((32, 32), 9)) for x in (EMULATOR, CUDA)))
+def test_blocks_share_the_diagonal_of_a_few_long_rows(target):
+    x = random_values((2, 33_001, 17), "float64").mT
+    a = target.put(x).array
+    job = target.call(matmill.plan, a, a.swapaxes(1, 2))._job.current
+    sources = [launch.kernel.source.stem for launch in job.choice.mirror(job._facts).launches]
+    assert sources == ["diagonal", "combine", "mirror"]
+    assert_squares_hold(target.call(matmill.matmul, a, a.swapaxes(1, 2), alpha=2) / 2, x)
+
+
+@on(CPU, EMULATOR, STAGED)
+@pytest.mark.parametrize("dtype", ["int16", "float16", "float32", "complex128"])
+@pytest.mark.parametrize("layout", ["rows", "columns", "reversed"])
+def test_a_triangle_of_panels(target, dtype, layout):
+    x = random_values((2, 131, 90), dtype)
+    x[0, 3, 5] = np.inf if x.dtype.kind == "f" else 0
+    out = laid_out(poisoned((2, 131, 131), dtype), layout)
+    cuts = target.call(
+        matmill.plan, x, x.mT, out, memory_limit=1 << 16
+    )._job.current.cut.panels.cuts
+    assert min(cuts) > 1
+    target.call(matmill.matmul, x, x.mT, out, memory_limit=1 << 16)
+    assert_product(out, x, x.mT)
+    np.testing.assert_array_equal(out, out.mT)
+
+
+@on(TORCH_CPU, EMULATED)
+def test_a_hermitian_triangle_of_panels(target):
+    check_gram(target, random_values((150, 131), "complex64"), (True, False), memory_limit=1 << 16)
+
+
 @on(CPU, CPU.using("cpu-packed"), *(EMULATOR.using(x) for x in SQUARE_TILES), STAGED)
 @pytest.mark.parametrize("dtype", ["int16", "float32"])
 def test_each_part_of_a_cut_k_is_a_gram_product(target, dtype):

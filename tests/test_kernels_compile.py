@@ -11,7 +11,7 @@ from support import BFLOAT16, H100, dense_problem
 
 import matmill
 from matmill.kernels.listed import listed_launches, member_of
-from matmill.kernels.mirror import mirror_launch
+from matmill.kernels.mirror import mirror_launches
 from matmill.kernels.walks import copy_launch, extremes_launch, misfit_launch
 from matmill.options import DEFAULTS
 from matmill.planner import choose_for_gpu
@@ -65,7 +65,7 @@ def kernels_for(card):
     small, array = dense_problem((4, 4), (4, 4), "float32"), ArraySpec.dense((4, 4), np.dtype("i8"))
     fields, launch, _ = member_of(small, card, lambda gpu: 0)
     launches += listed_launches(small, launch, card, np.zeros((1, 3), np.int64), fields)
-    launches.append(mirror_launch(small, card, Mirror.WITH_DIAGONAL))
+    launches += mirror_launches(small, card, Mirror.WITH_DIAGONAL, 0)
     for structure in (Structure(is_gram=True), Structure(ragged="m")):
         problem = dense_problem((4096, 4096), (1, 4096, 4096), BFLOAT16)
         problem = dataclasses.replace(problem, structure=structure)

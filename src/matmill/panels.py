@@ -20,26 +20,46 @@ class Panels:
     """`steps` is one panel's size along each batch axis of the result, then M, N and K.
 
     `axes` says which of those each axis of a, b and out follows: None where it is broadcast.
+    A triangle has M and N cut alike, and no panels above the diagonal.
     """
 
-    __slots__ = ("axes", "count", "cuts", "sizes", "steps")
+    __slots__ = ("axes", "count", "cuts", "is_triangle", "sizes", "steps")
 
-    def __init__(self, sizes: Shape, steps: Shape, axes: Sequence[Sequence[int | None]]) -> None:
-        self.sizes, self.steps, self.axes = sizes, steps, axes
+    def __init__(
+        self,
+        sizes: Shape,
+        steps: Shape,
+        axes: Sequence[Sequence[int | None]],
+        is_triangle: bool = False,
+    ) -> None:
+        self.sizes, self.steps, self.axes, self.is_triangle = sizes, steps, axes, is_triangle
         self.cuts = [-(-size // step) or 1 for size, step in zip(sizes, steps, strict=True)]
-        self.count = math.prod(self.cuts)
+        self.count = self._kept(math.prod(self.cuts))
 
     @classmethod
-    def whole(cls, sizes: Shape, a_strides: Sequence[int], b_strides: Sequence[int]) -> Panels:
+    def whole(
+        cls,
+        sizes: Shape,
+        a_strides: Sequence[int],
+        b_strides: Sequence[int],
+        is_triangle: bool = False,
+    ) -> Panels:
         """The strides are along the batch, and say only where an operand is broadcast."""
         m = len(sizes) - 3
         a, b = ([i if step else None for i, step in enumerate(x)] for x in (a_strides, b_strides))
         steps = tuple([size or 1 for size in sizes])
-        return cls(sizes, steps, ((*a, m, m + 2), (*b, m + 2, m + 1), range(m + 2)))
+        return cls(sizes, steps, ((*a, m, m + 2), (*b, m + 2, m + 1), range(m + 2)), is_triangle)
 
     @classmethod
     def of(cls, p: Problem) -> Panels:
         return cls.whole((*p.batch, p.m, p.n, p.k), p.a.batch_strides, p.b.batch_strides)
+
+    def _kept(self, amount: int) -> int:
+        """Of what all the panels of a rectangle would have."""
+        return amount * (self.cuts[-2] + 1) // (2 * self.cuts[-2]) if self.is_triangle else amount
+
+    def is_diagonal(self, starts: Shape) -> bool:
+        return self.is_triangle and starts[-3] == starts[-2]
 
     @property
     def cuts_k(self) -> bool:
@@ -59,16 +79,18 @@ class Panels:
     def visited(self, side: int) -> int:
         """An array's elements, counted again for each cut of an axis that it lacks."""
         spans, own = enumerate(zip(self.sizes, self.cuts, strict=True)), self.axes[side]
-        return math.prod([size if axis in own else cuts for axis, (size, cuts) in spans])
+        return self._kept(math.prod([size if i in own else cuts for i, (size, cuts) in spans]))
 
     def cost(self, weights: Sequence[float]) -> float:
         """The visits to a, b and out, each of whose elements has a weight."""
         return sum(weight * self.visited(side) for side, weight in enumerate(weights))
 
     def divided(self, axis: int, parts: int) -> Panels:
-        step = ceil_div(self.steps[axis], parts)
-        step = round_up(step, _ROUND) if step > 4 * _ROUND else step
-        return Panels(self.sizes, (*self.steps[:axis], step, *self.steps[axis + 1 :]), self.axes)
+        steps, step = list(self.steps), ceil_div(self.steps[axis], parts)
+        steps[axis] = round_up(step, _ROUND) if step > 4 * _ROUND else step
+        if self.is_triangle:
+            steps[-3] = steps[-2] = min(steps[-3:-1])
+        return Panels(self.sizes, tuple(steps), self.axes, self.is_triangle)
 
     def halved(
         self, weights: Sequence[float], shortest: Sequence[float] = (1, 1, 1)
@@ -100,7 +122,8 @@ class Panels:
         )
         for panel in itertools.product(*spans):
             starts, sizes = zip(*panel, strict=True)
-            yield starts, sizes
+            if not (self.is_triangle and starts[-2] > starts[-3]):
+                yield starts, sizes
 
     def distinct_sizes(self) -> Iterator[Shape]:
         """The largest first."""
@@ -109,6 +132,14 @@ class Panels:
             for size, step in zip(self.sizes, self.steps, strict=True)
         )
         return itertools.product(*lengths)
+
+    def kinds(self) -> Iterator[tuple[Shape, bool]]:
+        """The distinct sizes, with whether such a panel lies on a triangle's diagonal."""
+        for sizes in self.distinct_sizes():
+            if self.is_triangle and sizes[-3] == sizes[-2]:
+                yield sizes, True
+            if not self.is_triangle or (self.cuts[-2] > 1 and sizes[-2] == self.steps[-2]):
+                yield sizes, False
 
     def index(self, side: int, starts: Shape) -> Index:
         return tuple(

@@ -18,7 +18,8 @@ from matmill import strategies
 from matmill.cpu.compiled import CompiledStrategy
 from matmill.dtypes import HALVES, DType, is_device_dtype, is_integer
 from matmill.errors import format_bytes
-from matmill.kernels.mirror import has_drifted, mirror_launch
+from matmill.kernels.diagonal import has_drifted
+from matmill.kernels.mirror import mirror_launches
 from matmill.kernels.spec import Sizes, Spec, sizes_of, spec_of
 from matmill.kernels.tuned import (
     Candidate,
@@ -71,14 +72,16 @@ class Choice(Generic[S]):
     others: tuple[tuple[str, float | str], ...] = ()  # From a search: each estimate or refusal.
 
     def mirror(self, gpu: Gpu) -> Program | None:
-        """The launch that must follow the panels of a Gram product, if any."""
+        """The launches that must follow the panels of a Gram product, if any."""
         if not self.problem.structure.is_gram:
             return None
         p = self.problem.folded()
         mirror = max((panel.program.mirror for panel in self.panels), default=Mirror.NONE)
         if len(self.panels) > 1 and not is_integer(p.dtype):  # They may be ordinary products.
             mirror = Mirror.WITH_DIAGONAL if has_drifted(spec_of(p, gpu), p.k) else Mirror.TRIANGLE
-        return Program(p, (mirror_launch(p, gpu, mirror),), 0.0) if mirror else None
+        return (
+            Program(p, mirror_launches(p, gpu, mirror, self.scratch_bytes), 0.0) if mirror else None
+        )
 
 
 def find_strategy(given: str | Strategy | None) -> Strategy | None:

@@ -11,7 +11,7 @@ from matmill.dtypes import DType
 
 _LONGEST_CHAIN = 256  # 16 eps is then six times the typical error, or more.
 FRESH_SUM = 64  # Terms that most kernels add apart, so that they count once in the chain.
-BLAS_FRESH_SUM = 256
+CPU_FRESH_SUM = 256  # The same, in BLAS and in our own kernel.
 
 
 def parts_for_squares(dtype: DType, k: int, fresh_sum: int = 1) -> int:

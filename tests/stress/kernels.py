@@ -121,6 +121,7 @@ PRODUCTS = [
         _product(Fused((32, 32), 1), (2, 35, 301, 35), "float64", layouts, function=Gram, alpha=2)
         for layouts in ("odd rows rows", "columns rows stepped")
     ),
+    _product(Fused((32, 32), 9), (2, 17, 21001, 17), "float64", "columns rows odd", function=Gram),
     _product(None, (33, 35, 37), "int8", function=Tensordot),
     _product("dynamic", (3, 5, 19, 7), "int32"),
 ]

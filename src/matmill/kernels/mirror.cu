@@ -1,14 +1,13 @@
 // Copies a Gram product's lower triangle to its upper one, and conjugates it if it is Hermitian.
 //
 // Each square is transposed in shared memory, so that both its loads and its stores coalesce.
-#include "diagonal.cuh"
+#include "arithmetic.cuh"
+
+constexpr bool HERMITIAN = A_CONJUGATED != B_CONJUGATED;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     mirror(const __grid_constant__ Call call, const __grid_constant__ Problem p) {
   griddepcontrol_wait();
-  if constexpr (SUMS_DIAGONAL) sum_diagonal<Accumulator>(call, p);
-  // How far below the diagonal the first element to copy lies.
-  constexpr int GAP = HERMITIAN && !SUMS_DIAGONAL ? 0 : 1;
   __shared__ Out square[SIDE][SIDE + ceil_div(4, sizeof(Out))];
   constexpr int ROW_STEP = THREADS / SIDE;
   const int x = threadIdx.x % SIDE, y = threadIdx.x / SIDE;
@@ -26,14 +25,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Out* to = out + (left + y) * p.out.row + (top + x) * p.out.col;
     UNROLL
     for (int i = 0; i < SIDE; i += ROW_STEP)
-      if (y + i < rows && x < cols && (apart || x + GAP <= y + i))
-        square[y + i][x] = from[i * p.out.row];
+      if (y + i < rows && x < cols && (apart || x <= y + i)) square[y + i][x] = from[i * p.out.row];
     __syncthreads();
     UNROLL
     for (int i = 0; i < SIDE; i += ROW_STEP) {
-      if (y + i >= cols || x >= rows || !(apart || x >= y + i + GAP)) continue;
+      if (y + i >= cols || x >= rows || !(apart || x >= y + i)) continue;
       const Out value = square[x][y + i];
-      to[i * p.out.row] = apart || x > y + i ? conjugate_if<HERMITIAN>(value) : on_diagonal(value);
+      if (apart || x > y + i) to[i * p.out.row] = conjugate_if<HERMITIAN>(value);
+      else if constexpr (HERMITIAN) to[i * p.out.row] = convert<Out>(part_of(value, 0));
     }
     __syncthreads();
   }

@@ -12,7 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
-from matmill.kernels.mirror import has_drifted, mirror_seconds
+from matmill.kernels.diagonal import has_drifted
+from matmill.kernels.mirror import mirror_seconds
 from matmill.kernels.spec import Schedule, Sizes, Spec, sizes_of, spec_of
 from matmill.problem import Problem
 from matmill.runtime.program import Gpu, Kernel

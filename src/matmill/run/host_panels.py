@@ -14,7 +14,7 @@ from matmill.panels import OUT, SIDES, Panels
 from matmill.problem import ArraySpec, Shape, alignment_of, ceil_div
 from matmill.run.job import Request
 from matmill.run.sums import operand_dtype, sum_dtype
-from matmill.squares import parts_for_squares
+from matmill.squares import CPU_FRESH_SUM, parts_for_squares
 
 _NARROWEST_SLICE = 512  # Of rows or columns, where memory does not force the cut.
 
@@ -34,8 +34,14 @@ class HostPanels:
             _as_matrices(request.b, True, has_cols, rank),
             _as_matrices(request.out, has_rows, has_cols, rank),
         )
-        strides = ([x.strides[i] * (x.shape[i] > 1) for i in range(rank)] for x in (a, b))
-        return cls(request, Panels.whole((*out.shape, a.shape[-1]), *strides), specs)
+        of_a, of_b = ([x.strides[i] * (x.shape[i] > 1) for i in range(rank)] for x in (a, b))
+        panels = Panels.whole((*out.shape, a.shape[-1]), of_a, of_b, request.structure.is_gram)
+        return cls(request, panels, specs)
+
+    @property
+    def sums_diagonal(self) -> bool:
+        """Whether the squares of each part of K are kept apart: see `gram.Diagonal`."""
+        return self.panels.is_triangle and self.panels.cuts_k and self.dtype(OUT).kind in "fc"
 
     def dtype(self, side: int) -> DType:
         """As a job sees it. Where K is cut, the result is a sum that is still to be finished."""
@@ -64,11 +70,11 @@ class HostPanels:
             self.panels.within(budget, lambda x: footprint(self._in(x)), weights, shortest)
         )
 
-    def in_short_sums(self, fresh_sum: int = 1) -> HostPanels:
-        """With K so cut that a Gram product's diagonal does not drift, whatever adds each part."""
-        request, panels = self.request, self.panels
-        parts = parts_for_squares(request.dtype, panels.sizes[-1], fresh_sum)
-        if parts > 1 and request.structure.is_gram:
+    def in_short_sums(self) -> HostPanels:
+        """With K so cut that the CPU's sums of squares do not drift."""
+        panels = self.panels
+        parts = parts_for_squares(self.request.dtype, panels.sizes[-1], CPU_FRESH_SUM)
+        if parts > 1 and panels.is_triangle:
             panels = panels.divided(len(panels.steps) - 1, parts)
         return self._in(panels)
 
@@ -76,8 +82,9 @@ class HostPanels:
         """In about `count` panels, by cutting one more axis of the result if any is long enough."""
         panels, weights = self.panels, self._weights(0)
         parts, rows = ceil_div(count, panels.count), len(panels.steps) - 3
+        across = math.isqrt(2 * parts) if panels.is_triangle else parts
         options = [
-            panels.divided(axis, min(parts, most))
+            panels.divided(axis, min(parts if axis < rows else across, most))
             for axis, step in enumerate(panels.steps[:-1])
             if (most := step if axis < rows else step // _NARROWEST_SLICE) > 1 and parts > 1
         ]
@@ -94,10 +101,11 @@ class HostPanels:
         """a, b and out as `specs` describes them. Only axes of one change, so none is copied."""
         return [x.reshape(spec.shape) for x, spec in zip(arrays, self.specs, strict=False)]
 
-    def panel_request(self, sizes: Shape) -> Request:
+    def panel_request(self, sizes: Shape, is_diagonal: bool = False) -> Request:
+        """A panel on the diagonal of a Gram product is a Gram product too."""
         a, b, out = (self._panel_spec(side, sizes) for side in SIDES)
         structure = self.request.structure
-        if structure.is_gram and self.panels.cuts[-3:-1] != [1, 1]:
+        if structure.is_gram and not is_diagonal:
             structure = structure._replace(is_gram=False)
         return replace(self.request, a=a, b=b, out=out, structure=structure)
 

@@ -16,7 +16,6 @@ from matmill.problem import ArraySpec, Shape
 from matmill.run import gram, progress, sums
 from matmill.run.host_panels import HostPanels
 from matmill.run.job import Job, Request, Switching
-from matmill.squares import BLAS_FRESH_SUM
 
 _WATCHED_SECONDS = 1.0  # A panel takes no longer than this, where someone waits for each.
 
@@ -38,6 +37,12 @@ class Places:
     def take(self, placed: Any, panel: NDArray[Any]) -> None:
         """Brings back what a finished job has written."""
 
+    def take_diagonal(self, placed: Any, panel: NDArray[Any]) -> NDArray[Any]:
+        """Of what a finished job has written, leaving zeros."""
+        diagonal = gram.diagonal_of(placed)
+        taken, diagonal[...] = diagonal.copy(), 0
+        return taken
+
 
 class PanelJob(Job):
     """Where K is cut, a panel of the result stays in its place while each part is added to it."""
@@ -49,11 +54,10 @@ class PanelJob(Job):
         is_scaled = request.has_alpha or request.has_beta
         sum_is_result = request.out.dtype == request.dtype == self._dtypes[OUT] and not is_scaled
         self._writes_out = sum_is_result or not cut.panels.cuts_k
-        self._skips_upper = request.structure.is_gram and cut.panels.count > 1
         # All are planned now, so that a refusal comes before anything is written.
         self._jobs = {
-            (sizes, adds): make(self._request(sizes, adds))
-            for sizes in cut.panels.distinct_sizes()
+            (sizes, is_diagonal, adds): make(self._request(sizes, is_diagonal, adds))
+            for sizes, is_diagonal in cut.panels.kinds()
             for adds in range(1 + cut.panels.cuts_k)
         }
         first = next(iter(self._jobs.values())).current
@@ -63,8 +67,8 @@ class PanelJob(Job):
     def others(self) -> Sequence[tuple[str, float | str]]:
         return next(iter(self._jobs.values())).others()
 
-    def _request(self, sizes: Shape, adds: int) -> Request:
-        panel = self.cut.panel_request(sizes)
+    def _request(self, sizes: Shape, is_diagonal: bool, adds: int) -> Request:
+        panel = self.cut.panel_request(sizes, is_diagonal)
         if not self.cut.panels.cuts_k:
             return panel
         a, b = (
@@ -86,7 +90,7 @@ class PanelJob(Job):
             return out
         if out.size:
             self._fill(a, b, out, scalars)
-            if self._skips_upper:
+            if self.cut.panels.is_triangle and self.parts > 1:
                 gram.mirror(out, self.request.structure.is_hermitian)
         return out
 
@@ -115,18 +119,18 @@ class PanelJob(Job):
 
         def deliver(placed: Any, total: NDArray[Any], target: NDArray[Any]) -> None:
             places.take(placed, total)
+            squares.move_to(total)
             if total is not target:
                 sums.finish(self.request, total, target, scalars)
 
+        squares = gram.Diagonal()
         deliveries: list[Callable[[], None]] = []
         first_scalars = None if cut.panels.cuts_k else scalars
         reads_out = self.request.has_beta and not cut.panels.cuts_k
         with progress.stage("Multiplying", self.parts) as advance:
             # While one job runs, the result before it leaves and the operands after it arrive.
             for starts, sizes in cut.panels:
-                if self._skips_upper and starts[-2] >= starts[-3] + sizes[-3]:
-                    advance()
-                    continue
+                is_diagonal = cut.panels.is_diagonal(starts)
                 x, y, adds = operand(A, starts), operand(B, starts), starts[-1] > 0
                 if not adds:
                     target = arrays[OUT][cut.panels.index(OUT, starts)]
@@ -135,7 +139,10 @@ class PanelJob(Job):
                 places.wait()
                 if deliveries and cut.panels.cuts_k:
                     deliveries.pop()()
-                self._jobs[sizes, adds].run(x, y, placed, (1, 1) if adds else first_scalars)
+                if adds and is_diagonal and cut.sums_diagonal:
+                    squares.add(places.take_diagonal(placed, total))
+                job = self._jobs[sizes, is_diagonal, adds]
+                job.run(x, y, placed, (1, 1) if adds else first_scalars)
                 if deliveries:
                     deliveries.pop()()
                 if starts[-1] + sizes[-1] == cut.panels.sizes[-1]:
@@ -149,7 +156,7 @@ def within_limit(request: Request, make: Callable[[Request], Job]) -> Job:
     """For a device that reads host arrays in place: one job if that fits, or else panels."""
     cut = None
     if request.memory_limit is not None or request.structure.is_gram:
-        cut = HostPanels.whole(request).in_short_sums(BLAS_FRESH_SUM)
+        cut = HostPanels.whole(request).in_short_sums()
         cut = cut.within(request.memory_limit, _heap_bytes, summing_cost=1)
     job = PanelJob(cut, make) if cut and cut.panels.count > 1 else make(request)
     if job.seconds < _WATCHED_SECONDS:

@@ -21,6 +21,19 @@ from matmill.strategy import Program
 _pack_call = CALL.pack
 
 
+def copy_array(
+    device: KernelDevice,
+    stream: int,
+    source: int,
+    source_spec: ArraySpec,
+    target: int,
+    target_spec: ArraySpec,
+) -> None:
+    if source_spec.nbytes:
+        runner = device.load([copy_launch(source_spec, target_spec, device.gpu)])
+        runner(_pack_call(source, 0, target, 0, b""), stream)
+
+
 class KernelJob(Job):
     """Arrays that the device can reach. `library` allocates; `readers` locate a, b and out."""
 
@@ -159,15 +172,9 @@ class KernelJob(Job):
 
     def _launch_on_copies(self, a: int, b: int, out: int, scalars: bytes) -> None:
         job, stream = self._job_on_copies, self._library.current_stream(self._gpu)
+        copy = functools.partial(copy_array, self._device, stream)
         theirs, ours = self.request, job.request
         held = []
-
-        def copy(source: int, source_spec: ArraySpec, target: int, target_spec: ArraySpec) -> None:
-            if source_spec.nbytes:
-                runner = self._device.load(
-                    [copy_launch(source_spec, target_spec, self._device.gpu)]
-                )
-                runner(_pack_call(source, 0, target, 0, b""), stream)
 
         def stand_in(pointer: int, spec: ArraySpec, dense: ArraySpec, filled: bool = True) -> int:
             held.append(self._library.scratch_allocator(dense.extent[1], self._gpu)())

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from matmill.arrays.numpy_arrays import without_repeats
@@ -18,7 +19,7 @@ from matmill.problem import ArraySpec, Shape, dense_strides, round_up
 from matmill.run.host_panels import HostPanels
 from matmill.run.in_panels import PanelJob, Places
 from matmill.run.job import Job, Request
-from matmill.run.on_kernels import KernelJob
+from matmill.run.on_kernels import KernelJob, copy_array
 from matmill.run.views import VIEWS, ViewLibrary
 from matmill.runtime.cuda import open_gpu
 from matmill.runtime.cuda.link import Pair, link_to
@@ -86,15 +87,30 @@ class _GpuPlaces(Places):
     def take(self, placed: int, panel: NDArray[Any]) -> None:
         self._link.download([(_as_stored(panel), placed)])
 
+    def take_diagonal(self, placed: int, panel: NDArray[Any]) -> NDArray[Any]:
+        *batch, row, col = _staged(ArraySpec(panel.shape, panel.strides, panel.dtype)).strides
+        diagonal, (spare,) = np.empty(panel.shape[:-1], panel.dtype), self._places[-1]
+        spread = ArraySpec(diagonal.shape, (*batch, row + col), panel.dtype)
+        dense = ArraySpec.dense(diagonal.shape, panel.dtype)
+        copy_array(self._device, self._stream, placed, spread, spare, dense)
+        self.wait()
+        self._link.download([(diagonal, spare)])
+        self._link.upload([(np.zeros_like(diagonal), spare)])
+        copy_array(self._device, self._stream, spare, dense, placed, spread)
+        return diagonal
+
 
 def _offsets(cut: HostPanels) -> tuple[list[list[int]], int]:
-    """Offsets for each side's panels (see `Places`), and the bytes they take."""
+    """Offsets for each side's panels (see `Places`) and any diagonal, and the bytes they take."""
     places, end = [], 0
     for side in SIDES:
         size = round_up(cut.panel_bytes(side), _ALIGNMENT)
         count = 1 + (cut.panels.is_cut(side) and not (side == OUT and cut.panels.cuts_k))
         places.append([end + size * index for index in range(count)])
         end += size * count
+    if cut.sums_diagonal:
+        places.append([end])
+        end += round_up(cut.panel_bytes(OUT) // cut.panels.steps[-2], _ALIGNMENT)
     return places, end
 
 
@@ -105,12 +121,10 @@ def _device_bytes(cut: HostPanels) -> int:
 
 def staged_job(request: Request, gpu: int, fallback: Job | None = None) -> StagedJob:
     """`fallback` runs instead whenever the GPU is full."""
-    cut = HostPanels.whole(request)
-    if request.memory_limit is not None and _device_bytes(cut) > request.memory_limit:
-        cut = cut.in_short_sums().within(request.memory_limit, _device_bytes, _SUMMING_COST)
+    cut = HostPanels.whole(request).within(request.memory_limit, _device_bytes, _SUMMING_COST)
     job = StagedJob(cut, gpu, fallback)
     # A strategy that was asked for gets the whole product, for which its settings are meant.
-    # The slices of a Gram product would each be an ordinary one, with twice the work in all.
+    # The slices of a Gram product would send its operand more often.
     may_slice = request.strategy is None and not request.structure.is_gram
     if job.parts == 1 and job.seconds > _WORTH_OVERLAPPING and may_slice:
         sliced = cut.sliced(_OVERLAPPED_PANELS)
