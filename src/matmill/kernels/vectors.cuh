@@ -47,6 +47,14 @@ INLINE bool overhangs(const T* element, const T* end) {
   return (reinterpret_cast<uint64>(element) | 3) >= reinterpret_cast<uint64>(end);
 }
 
+// The word that overhangs `end`, read without what lies past it.
+INLINE uint32 last_word(const void* end) {
+  const auto* byte = static_cast<const uint8*>(end);
+  uint32 word = 0;
+  while (reinterpret_cast<uint64>(byte) % 4) word = word << 8 | *--byte;
+  return word;
+}
+
 // Loads narrow elements from any address, by shifting the aligned words that hold them into place.
 // It gives zeros unless `inside`, because a branch round the call would make each load wait for the
 // last. Words that hold none of the first `valid` are not read. None may overhang the array's end.

@@ -55,7 +55,8 @@ struct Run {
   Unit extra;
 
   // Loads the first `valid`, if `row < rows`. Where they are ALIGNED, that is all of them or none.
-  INLINE void fetch(const uint8* from, int skipped, int valid, int row, int rows) {
+  template <class Read>
+  INLINE void fetch(const uint8* from, int skipped, int valid, int row, int rows, Read read) {
     if constexpr (ALIGNED) {
       loaded = row < rows ? load<WIDTH>(reinterpret_cast<const T*>(from)) : Elements{};
     } else {
@@ -63,21 +64,8 @@ struct Run {
       UNROLL
       for (int i = 0; i < UNITS + NEEDS_SHIFT; ++i) {
         const bool exists = row < (i * Elements::PER_WORD < skipped + valid ? rows : 0);
-        (i < UNITS ? loaded.words[i] : extra) = exists ? units[i] : Unit{};
+        (i < UNITS ? loaded.words[i] : extra) = exists ? read(units + i) : Unit{};
       }
-    }
-  }
-
-  // The same for a run that NEEDS_SHIFT, a byte at a time, so that nothing after it is read.
-  INLINE void fetch_bytes(const uint8* from, int skipped, int valid, int row, int rows) {
-    const int end = row < rows ? (skipped + smaller(valid, WIDTH)) * sizeof(T) : 0;
-    UNROLL
-    for (int i = 0; i <= UNITS; ++i) {
-      Unit& unit = i < UNITS ? loaded.words[i] : extra;
-      unit = 0;
-      NO_UNROLL
-      for (int byte = smaller(end, 4 * i + 4) - 1; byte >= 4 * i; --byte)
-        unit = unit << 8 | from[byte];
     }
   }
 
@@ -131,12 +119,10 @@ struct TileLoader {
     const int rows = is_needed ? (ALONG_K ? lines : depth) - outer * RUNS : 0;
     if constexpr (Run<T, WIDTH, ALIGNED>::NEEDS_SHIFT)  // Its extra word holds element WIDTH.
       if (overhangs(first + int64(rows - 1) * larger(stride, 0) + WIDTH, end))
-        return for_each_run([&](auto& run, const uint8* from, int skipped, int row) {
-          run.fetch_bytes(from, skipped, valid, row, rows);
+        return fetch_runs(valid, rows, [end, last = last_word(end)](const uint32* word) {
+          return overhangs(reinterpret_cast<const T*>(word), end) ? last : *word;
         });
-    for_each_run([&](auto& run, const uint8* from, int skipped, int row) {
-      run.fetch(from, skipped, valid, row, rows);
-    });
+    fetch_runs(valid, rows, [](const auto* unit) { return *unit; });
   }
 
   // Stores what was fetched, cut into planes or left WHOLE.
@@ -175,8 +161,8 @@ struct TileLoader {
   }
 
  private:
-  template <class Each>
-  INLINE void for_each_run(Each each) {
+  template <class Read>
+  INLINE void fetch_runs(int valid, int rows, Read read) {
     UNROLL
     for (int i = 0; i < LOADS; ++i) {
       UNROLL
@@ -184,8 +170,8 @@ struct TileLoader {
         const int row = i * ROW_STEP * RUNS + j;
         const int like = row % PERIOD;
         const auto* base = reinterpret_cast<const uint8*>(first + (like * stride - skipped(like)));
-        each(fetched[i][j], offset_by(base, stride * int(sizeof(T)), row - like), skipped(like),
-             row);
+        const uint8* from = offset_by(base, stride * int(sizeof(T)), row - like);
+        fetched[i][j].fetch(from, skipped(like), valid, row, rows, read);
       }
     }
   }
