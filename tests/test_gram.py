@@ -183,8 +183,9 @@ def test_thousands_of_parts_do_not_drift(target):
 
 
 @on(*(x.using(Fused((32, 32), 9)) for x in (EMULATOR, CUDA)))
-def test_blocks_share_the_diagonal_of_a_few_long_rows(target):
-    x = random_values((2, 33_001, 17), "float64").mT
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_blocks_share_the_diagonal_of_a_few_long_rows(target, layout):
+    x = laid_out(random_values((2, 17, 33_001), "float64"), layout)
     a = target.put(x).array
     job = target.call(matmill.plan, a, a.swapaxes(1, 2))._job.current
     sources = [launch.kernel.source.stem for launch in job.choice.mirror(job._facts).launches]
@@ -196,9 +197,9 @@ def test_blocks_share_the_diagonal_of_a_few_long_rows(target):
 @pytest.mark.parametrize("dtype", ["int16", "float16", "float32", "complex128"])
 @pytest.mark.parametrize("layout", ["rows", "columns", "reversed"])
 def test_a_triangle_of_panels(target, dtype, layout):
-    x = random_values((2, 131, 90), dtype)
+    x = random_values((2, 191, 90), dtype)
     x[0, 3, 5] = np.inf if x.dtype.kind == "f" else 0
-    out = laid_out(poisoned((2, 131, 131), dtype), layout)
+    out = laid_out(poisoned((2, 191, 191), dtype), layout)
     cuts = target.call(
         matmill.plan, x, x.mT, out, memory_limit=1 << 16
     )._job.current.cut.panels.cuts
@@ -227,8 +228,10 @@ def test_each_part_of_a_cut_k_is_a_gram_product(target, dtype):
 def test_the_diagonals_of_a_list_do_not_drift(target):
     x = random_values((40, 130, 4000), "float64")
     matrices = list(target.put(x).array)
-    results = matmill.matmul_each(matrices, [a.T for a in matrices])
-    assert_squares_hold(np.stack(list(map(to_numpy, results))), x)
+    partners = matrices[:20] + matrices[:20]  # So only the first half are Gram products.
+    results = np.stack(list(map(to_numpy, matmill.matmul_each(matrices, [a.T for a in partners]))))
+    assert_squares_hold(results[:20], x[:20])
+    assert_product(results[20:], x[20:], x[:20].mT)
 
 
 def is_gram(*arrays, **options):

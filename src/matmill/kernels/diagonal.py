@@ -12,9 +12,9 @@ from matmill.problem import Problem, ceil_div, round_up
 from matmill.runtime.program import Constant, Gpu, Launch
 from matmill.squares import parts_for_squares
 
-_THREADS = 256
+_THREADS, _WARP = 256, 32
 _BLOCKS_PER_SM, _RESIDENT_BLOCKS = 64, 4
-_BYTES_ABREAST = 128  # Of a column-major A.
+_BYTES_ABREAST = 64  # Of a column-major A.
 _FEWEST_STEPS = 4  # In a split. Fewer would not repay the launch that adds them.
 _LOAD_CLOCKS = 1400  # That a thread waits for its loads, at each step.
 
@@ -26,7 +26,7 @@ def has_drifted(spec: Spec, k: int, parts: int = 1, fresh_sum: int = 1) -> bool:
 class _Grid:
     def __init__(self, spec: Spec, matrices: int, m: int, k: int) -> None:
         size = spec.a.dtype.itemsize
-        self.lines = 1 if spec.a.by_rows else min(32, _BYTES_ABREAST // size)
+        self.lines = _THREADS // _WARP if spec.a.by_rows else min(_WARP, _BYTES_ABREAST // size)
         self.in_flight = min(16, 128 // size)  # A thread's loads, in at most 32 registers.
         self.step = _THREADS // self.lines * self.in_flight
         self.bands, self.steps = matrices * ceil_div(m, self.lines), ceil_div(k, self.step)
@@ -54,7 +54,11 @@ def diagonal_launches(p: Problem, gpu: Gpu, scratch_bytes: int) -> list[Launch]:
     column = replace(p.out, cols=1, row_stride=p.out.row_stride + p.out.col_stride)
     p = p.over(p.a, replace(p.b, cols=1), column)
     struct = problem_struct(p, splits, length)
-    constants: dict[str, Constant] = {"LINES": grid.lines, "IN_FLIGHT": grid.in_flight}
+    constants: dict[str, Constant] = {
+        "BY_ROWS": spec.a.by_rows,
+        "LINES": grid.lines,
+        "IN_FLIGHT": grid.in_flight,
+    }
     source = Path(__file__).with_suffix(".cu")
     kernel = make_kernel(source, spec, _THREADS, constants, is_split=splits > 1)
     blocks = min(grid.bands * splits, _BLOCKS_PER_SM * gpu.multiprocessors)

@@ -78,6 +78,9 @@ def _run(
         return by_address.step(pairs, kinds, members, device, lead, scalars)
 
     distinct, counts = Counter(kinds), Counter[Hashable]()
+    if any(kind.as_gram for kind in distinct):
+        kinds = pairs.with_grams_alone(kinds)
+        distinct = Counter(kinds)
     for kind, count in distinct.items():
         counts[kind.member and kind.member.launch] += count
     numbers: dict[Hashable, int] = {}  # A spec is slow to hash.

@@ -39,6 +39,8 @@ class Kind:
     gpu: int | None
     member: Member | None  # Where it can share a launch with other kinds.
     is_listed: bool  # A classic strategy takes them together, by their addresses.
+    #: For operands at one address, if the shared launch would let their squares drift.
+    as_gram: Kind | None = None
 
     def is_listed_with(self, scalars: Scalars) -> bool:
         """A single product's job sees to a scalar of zero."""
@@ -55,13 +57,13 @@ def _kind(a: Signature, b: Signature, out: Signature | None, options: Options) -
     if plain and request.strategy is None:
         gpu = device.gpu if device else None
         member = member_of(problem, gpu, lambda x: choose_for_gpu(problem, x, None).seconds)
-    may_drift = member and member.is_one_chain and parts_for_squares(problem.dtype, problem.k) > 1
-    if may_drift and may_be_gram(request):  # Only a job of its own sees to the diagonal.
-        member = None
     is_single = plain and problem.count == 1 and problem.multiplications > 0
     is_single = is_single and not any(problem.structure.conjugates)
     is_listed = is_single and isinstance(request.strategy, ClassicStrategy)
-    return Kind(request, problem, a[1], member, is_listed)
+    may_drift = member and member.is_one_chain and parts_for_squares(problem.dtype, problem.k) > 1
+    may_drift = may_drift and may_be_gram(request)
+    alone = Kind(request, problem, a[1], None, is_listed) if may_drift else None
+    return Kind(request, problem, a[1], member, is_listed, alone)
 
 
 def _ask_each(arrays: Sequence[Any], question: str) -> list[Any]:
@@ -97,6 +99,10 @@ class Pairs:
 
     def pointers(self, arrays: list[Any]) -> NDArray[np.int64]:
         return np.broadcast_to(np.array(_ask_each(arrays, "pointer"), np.int64), len(self.a))
+
+    def with_grams_alone(self, kinds: list[Kind]) -> list[Kind]:
+        are_grams = self.pointers(self.a) == self.pointers(self.b)
+        return [(x.as_gram or x) if gram else x for x, gram in zip(kinds, are_grams, strict=True)]
 
     def kinds_if_plain(self, options: Options) -> list[Kind] | None:
         """None unless the arrays are all plain, and one library's."""
