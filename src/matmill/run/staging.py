@@ -124,7 +124,7 @@ def staged_job(request: Request, gpu: int, fallback: Job | None = None) -> Stage
     cut = HostPanels.whole(request).within(request.memory_limit, _device_bytes, _SUMMING_COST)
     job = StagedJob(cut, gpu, fallback)
     # A strategy that was asked for gets the whole product, for which its settings are meant.
-    # The slices of a Gram product would send its operand more often.
+    # A Gram product in slices would be left for the host to mirror.
     may_slice = request.strategy is None and not request.structure.is_gram
     if job.parts == 1 and job.seconds > _WORTH_OVERLAPPING and may_slice:
         sliced = cut.sliced(_OVERLAPPED_PANELS)

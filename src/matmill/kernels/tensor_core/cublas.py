@@ -141,11 +141,14 @@ class _Variant(Variant):
         )
 
     def parts(self, sizes: Sizes, splits: int) -> int:
-        """A low guess. It splits K for a single matrix, until its tiles fill the card."""
+        """A low guess. On Hopper, it is seen to split a single matrix's K to fill the card."""
+        gpu = self._packer.spec.gpu
+        if sizes.matrices > 1 or gpu.capability != (9, 0):
+            return 1
         tiles = ceil_div(sizes.m, _CHAIN_TILES[self._operand.kind == "c"]) ** 2
-        filling = min(self._packer.spec.gpu.multiprocessors // tiles, sizes.k // _SHORTEST_PART)
+        filling = min(gpu.multiprocessors // tiles, sizes.k // _SHORTEST_PART)
         loses_squares = self._operand.char in "fF" and sizes.k > filling * _LONGEST_FLOAT32_PART
-        return 1 if loses_squares or sizes.matrices > 1 else max(1, filling)
+        return 1 if loses_squares else max(1, filling)
 
     def bind(self, p: Problem, splits: int, seconds: float) -> Program:
         packer, by_pointers = self._packer, self._by_pointers
