@@ -98,15 +98,15 @@ class Rates:
     fused_float64_issue: float = 0.64
     fused_promotion_issue: float = 0.757  # Of float64 sums that start from zero.
     fused_complex_issue: float = 1.37  # Of complex128, over either of those.
-    fused_step_clocks: float = 242  # A warp's.
-    fused_load_clocks: float = 13.9
-    fused_cut_clocks: float = 4.13  # For each register that is cut into planes.
-    fused_tile_clocks: float = 197
-    fused_staging_clocks: float = 68.6  # For each accumulator that leaves through shared memory.
-    fused_ragged_clocks: float = 5140  # For the ends of a tile's rows, of one-byte elements.
-    fused_warp_latency: float = 2.15
-    fused_tile_latency: float = 559
-    fused_traffic: float = 1.08
+    fused_step_clocks: float = 253  # A warp's.
+    fused_load_clocks: float = 11.8
+    fused_cut_clocks: float = 5.3  # For each register that is cut into planes.
+    fused_tile_clocks: float = 183
+    fused_staging_clocks: float = 70  # For each accumulator that leaves through shared memory.
+    fused_ragged_clocks: float = 3840  # For the ends of a tile's rows, of one-byte elements.
+    fused_warp_latency: float = 2.14
+    fused_tile_latency: float = 405
+    fused_traffic: float = 1.06
 
     pack_seconds: float = 1.82e-06
     pack_traffic: float = 1.2
